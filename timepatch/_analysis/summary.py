@@ -1,0 +1,63 @@
+"""Per-name statistics, and each name's cost per batch."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from timepatch._recording.stages import STAGES
+from timepatch._tables.schema import INTEGER, SECONDS, TEXT, Recording, conform
+
+KEYS = ["rank", "loader", "in_worker", "stage", "name"]
+SUMMARY = {
+    "rank": INTEGER,
+    "loader": TEXT,
+    "in_worker": "bool",
+    "stage": TEXT,
+    "name": TEXT,
+    "calls": INTEGER,
+    **dict.fromkeys(("total", "mean", "median", "p95", "max"), SECONDS),
+    **dict.fromkeys(("per_batch", "self_per_batch", "device_per_batch"), SECONDS),
+}
+
+
+def summarise(recording: Recording) -> pd.DataFrame:
+    calls = recording.calls
+    used = calls[[*KEYS[:2], *KEYS[3:], "duration", "self_time", "device_time"]].assign(
+        in_worker=calls["worker"].notna(), in_step=calls["step"].notna()
+    )
+    unconsumed = ~calls["consumed"].fillna(True).astype(bool)
+    if unconsumed.any():
+        used = used[~unconsumed]
+    if used.empty:
+        return conform({}, SUMMARY)
+    # Work between loops belongs to no batch, so it counts in `total` only.
+    counted = used["in_step"] | used["loader"].notna()
+    used = used.assign(
+        per_batch=used["duration"].where(counted),
+        self_per_batch=used["self_time"].where(counted),
+        device_per_batch=used["device_time"].where(counted),
+    )
+    groups = used.groupby(KEYS, dropna=False, observed=True, sort=False)
+    durations = groups["duration"]
+    table = durations.agg(calls="size", total="sum", mean="mean", median="median", max="max")
+    table["p95"] = durations.quantile(0.95).to_numpy()
+    shares = ["per_batch", "self_per_batch", "device_per_batch"]
+    table = table.reset_index()
+    table[shares] = groups[shares].sum(min_count=1).to_numpy() / _divisors(recording, table)
+    order = table["stage"].astype(str).map(STAGES.index)
+    table = table.assign(order=order).sort_values(["rank", "loader", "order"], kind="stable")
+    return conform(table, SUMMARY)
+
+
+def _divisors(recording: Recording, table: pd.DataFrame) -> np.ndarray:
+    """For each row, its loader's consumed batches, or the steps that had no loader."""
+    batches, steps = recording.batches, recording.steps
+    consumed = batches[batches["consumed"].fillna(False).astype(bool)]
+    by_loader = consumed.groupby(["rank", "loader"], observed=True).size().to_dict()
+    by_rank = steps[steps["loader"].isna()].groupby("rank").size().to_dict()
+    counts = [
+        by_rank.get(rank, np.nan) if pd.isna(loader) else by_loader.get((rank, loader), np.nan)
+        for rank, loader in zip(table["rank"], table["loader"], strict=True)
+    ]
+    return np.array(counts, dtype=float)[:, None]

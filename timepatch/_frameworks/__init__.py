@@ -1,0 +1,1 @@
+"""Which probes go where in each framework. A framework is never imported from here."""

@@ -1,0 +1,1 @@
+"""Text, pictures and files made from a recording."""

@@ -1,0 +1,1 @@
+"""Replace attributes and put them back exactly. Knows nothing of torch."""

@@ -1,0 +1,1 @@
+"""Turn raw rows into the tables of a recording."""
