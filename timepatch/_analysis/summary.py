@@ -40,7 +40,8 @@ def summarise(recording: Recording) -> pd.DataFrame:
     )
     groups = used.groupby(KEYS, dropna=False, observed=True, sort=False)
     durations = groups["duration"]
-    table = durations.agg(calls="size", total="sum", mean="mean", median="median", max="max")
+    statistics = durations.agg(["size", "sum", "mean", "median", "max"])
+    table = statistics.rename(columns={"size": "calls", "sum": "total"})
     table["p95"] = durations.quantile(0.95).to_numpy()
     shares = ["per_batch", "self_per_batch", "device_per_batch"]
     table = table.reset_index()

@@ -1,0 +1,100 @@
+"""A recording's tables as NumPy columns, which are cheap to slice many times over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+class Table:
+    """Columns of floats, read on first use. Missing is NaN, and text is its category's code."""
+
+    def __init__(self, frame: pd.DataFrame, read: Callable[[str], Floats], size: int) -> None:
+        self._frame, self._read, self._size = frame, read, size
+        self._columns: dict[str, Floats] = {}
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame) -> Table:
+        return cls(frame, lambda name: _floats(frame[name]), len(frame))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self._columns:
+            self._columns[name] = self._read(name)
+        return self._columns[name]
+
+    def codes(self, name: str) -> Integers:
+        """The column as integers, with -1 for missing."""
+        column = self[name]
+        return np.where(np.isnan(column), -1, column).astype(np.int64)
+
+    def labels(self, name: str) -> list[str]:
+        """What the codes of a text column stand for."""
+        return self._frame[name].cat.categories.tolist()
+
+    def take(self, rows: Integers | Flags) -> Table:
+        chosen = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return Table(self._frame, lambda name: self[name][chosen], len(chosen))
+
+
+def _floats(column: pd.Series[Any]) -> Floats:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        codes = column.cat.codes.to_numpy()
+        return np.where(codes < 0, np.nan, codes.astype(np.float64))
+    return column.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def positions(keys: NDArray[Any], wanted: NDArray[Any]) -> Integers:
+    """Where each wanted value first is among the keys, or -1."""
+    if not len(keys):
+        return np.full(len(wanted), -1)
+    order = np.argsort(keys, kind="stable")
+    found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+    return np.where(keys[found] == wanted, found, -1)
+
+
+def groups(keys: Integers) -> dict[int, Integers]:
+    """The rows of each distinct key, in their order."""
+    order = np.argsort(keys, kind="stable")
+    cuts = np.flatnonzero(np.diff(keys[order])) + 1
+    return {int(keys[rows[0]]): rows for rows in np.split(order, cuts) if len(rows)}
+
+
+def sums(keys: Integers, values: Floats, size: int) -> Floats:
+    """The total of the known values for each key below `size`. The key -1 is left out."""
+    known = np.where(np.isnan(values), 0.0, values)
+    return np.bincount(keys + 1, known, size + 1)[1:].astype(np.float64)
+
+
+def total(values: Floats) -> float:
+    return float(np.nansum(values))
+
+
+def mean(values: Floats) -> float:
+    """The mean of what is known, or NaN."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def median(values: Floats) -> float:
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else np.nan
+
+
+def ratio(part: float, whole: float) -> float:
+    """NaN where the whole is nothing, so that no threshold is passed by accident."""
+    return part / whole if whole > 0 else np.nan
+
+
+def known(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

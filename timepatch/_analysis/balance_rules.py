@@ -1,0 +1,213 @@
+"""Findings about what sets the pace: the loader, the model, or both."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from timepatch._analysis.arrays import Flags, mean, ratio, total
+from timepatch._analysis.breakdown import fetch_cpu, wait_name
+from timepatch._analysis.calls import COMPUTING
+from timepatch._analysis.findings import Finding, Lead, gain
+from timepatch._analysis.loops import Loop
+from timepatch._analysis.model import Change, Model
+from timepatch._analysis.units import count, percent, seconds
+
+_WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_STARVED = 0.15  # the share of a step spent waiting for loading
+
+
+def loader_starved(model: Model) -> Lead | None:
+    loop = model.loop
+    share = _starved_share(loop)
+    if not share >= _STARVED or _evenly_matched(loop):
+        return None
+    name, spent = _costliest_loading(loop)
+    waiting = f"{seconds(share * loop.step_time)} a step ({percent(share)})"
+    if loop.workers:
+        seen_as = "lock.acquire" if loop.settings.get("pin_memory") else "select.poll"
+        message = (
+            f"The loop is waiting for {count(loop.workers, 'worker')} {waiting}, which cProfile "
+            f"shows as {seen_as}. "
+        )
+    else:
+        message = f"Loading runs in the main process and takes {waiting}. "
+    headline = f"Limited by data loading: {percent(share)} of a step is spent waiting for data"
+    if not model.knows_fetches:
+        message += "The workers sent no timings, so the cause was not measured."
+        return Lead(Finding("loader_starved", name, message, None), None, f"{headline}.", share)
+
+    saving = model.saving(_loading_faster(model, name, spent))
+    remedy = f"Making {name if spent else 'loading'} twice as fast would {gain(saving)}."
+    if spent:
+        message += f"{name} takes {percent(spent)} of loading{_nature(loop)}. "
+        headline += f", {'mostly' if spent > 0.5 else 'most of all'} for {name}"
+    else:
+        message += f"Nothing inside the loader was timed{_nature(loop)}. "
+    advice = remedy
+    if loop.settings.get("kind") != "iterable":
+        workers, with_workers, words = _worker_advice(model)
+        advice = f"{words} {remedy}"
+        if workers > loop.workers and with_workers >= saving - 0.02:
+            saving, remedy = with_workers, f"num_workers={workers} would {gain(with_workers)}."
+    finding = Finding("loader_starved", name, message + advice, saving)
+    return Lead(finding, remedy, f"{headline}.", share)
+
+
+def compute_bound(model: Model) -> Lead | None:
+    loop = model.loop
+    costs = loop.costs(_computing(loop))
+    share = min(ratio(sum(costs.values()), loop.step_time), 1.0)
+    if not share >= 0.5 or _evenly_matched(loop):
+        return None
+    if loop.workers and _starved_share(loop) >= _STARVED:
+        return None  # the workers set the pace, however much of the step the model fills
+    name, cost = next(iter(costs.items()))
+    saving = model.saving(model.faster(loop.calls.named(name)))
+    message = (
+        f"{name} costs the most, {seconds(cost)} a step{_directions(loop, name)}. "
+        f"Making it twice as fast would {gain(saving)}."
+    )
+    if loop.loader and model.knows_fetches:
+        free = model.saving(Change(loading=0.0, transfer=0.0))
+        if loop.workers:
+            busy = percent(min(_pace(loop) / loop.step_time, 1.0))
+            keep_up = "worker keeps" if loop.workers == 1 else "workers keep"
+            message += f" The {keep_up} up (busy {busy} of the time): free loading would"
+            message += f" {gain(free)}."
+        elif free < _STARVED:
+            message += f" Free loading would {gain(free)}."
+    headline = (
+        f"Limited by the model: computing takes {percent(share)} of a step, and {name} costs the "
+        f"most ({percent(cost / loop.step_time)})."
+    )
+    remedy = f"Making {name} twice as fast would {gain(saving)}."
+    return Lead(Finding("compute_bound", name, message, saving), remedy, headline, share)
+
+
+def both_bound(model: Model) -> Lead | None:
+    loop = model.loop
+    if not _evenly_matched(loop):
+        return None
+    read, spent = _costliest_loading(loop)
+    layer = next(iter(loop.costs(_computing(loop))))
+    faster_model = model.faster(_computing(loop))
+    together = model.saving(Change(calls=faster_model.calls, loading=0.5))
+    message = (
+        f"The workers deliver a step's data every {seconds(_pace(loop))} (most of all "
+        f"{read if spent else 'untimed loading'}), and the main process needs "
+        f"{seconds(loop.step_time - loop.exposed_wait)} for it (most of all {layer}). A model "
+        f"twice as fast would {gain(model.saving(faster_model))} alone, and loading twice as fast "
+        f"would {gain(model.saving(Change(loading=0.5)))} alone. Both would {gain(together)}."
+    )
+    name = read if _pace(loop) > loop.step_time - loop.exposed_wait else layer
+    return Lead(
+        Finding("both_bound", name, message, together),
+        remedy=f"Making both loading and the model twice as fast would {gain(together)}.",
+        headline="Limited by both data loading and the model, which take about as long: "
+        "speeding up one alone gains little.",
+        explains=1.0,
+    )
+
+
+def accelerator_unused(model: Model) -> Lead | None:
+    loop, devices = model.loop, model.loop.environment.get("devices")
+    placed = loop.calls.in_stage("forward") & ~np.isnan(loop.calls.table["device"])
+    if not devices or loop.accelerators or not placed.any():
+        return None
+    device, kind = next(iter(devices.items()))
+    there = f"{device} ({kind})" if kind else device
+    name = next(iter(loop.calls.by_name(loop.calls.table["duration"], placed)), device)
+    spent = sum(loop.costs(_computing(loop)).values())
+    saving = model.saving(model.faster(_computing(loop), 0.0))
+    message = (
+        f"{name} runs on the CPU, for {seconds(spent)} a step, while {there} is there unused. "
+        f"Move the model and each batch with .to({device!r}). That can save at most "
+        f"{percent(saving)} of a step."
+    )
+    remedy = f"{name} runs on the CPU while {device} is unused."
+    return Lead(Finding("accelerator_unused", name, message, saving), remedy)
+
+
+def _computing(loop: Loop) -> Flags:
+    return loop.calls.in_loop & loop.calls.in_stage(*COMPUTING) & ~loop.loading
+
+
+def _starved_share(loop: Loop) -> float:
+    transfer = loop.per_step(loop.of_batches(loop.waits.transfer))
+    return ratio(loop.exposed_wait - transfer, loop.step_time)
+
+
+def _pace(loop: Loop) -> float:
+    """The time in which the workers together load one step's batches."""
+    fetch = mean(loop.batches["fetch_time"][loop.steady_batches])
+    return ratio(fetch * loop.batches_per_step, loop.workers)
+
+
+def _evenly_matched(loop: Loop) -> bool:
+    work = loop.step_time - loop.exposed_wait
+    if not 0.8 <= ratio(_pace(loop), work) <= 1.33 or _starved_share(loop) > 0.3:
+        return False
+    return sum(loop.costs(_computing(loop)).values()) >= 0.5 * work
+
+
+def _costliest_loading(loop: Loop) -> tuple[str, float]:
+    """A name and its share of loading, which is 0 if nothing inside the loader was timed."""
+    costs = loop.costs(loop.loading & ~loop.calls.in_stage("wait"))
+    if not costs:
+        return wait_name(loop), 0.0
+    name, cost = next(iter(costs.items()))
+    whole = loop.per_step(loop.of_batches(loop.batches["fetch_time"]))
+    return name, cost / max(whole, sum(costs.values()))
+
+
+def _loading_faster(model: Model, name: str, spent: float) -> Change:
+    loop = model.loop
+    return model.faster(loop.loading & loop.calls.named(name)) if spent else Change(loading=0.5)
+
+
+def _nature(loop: Loop) -> str:
+    use = fetch_cpu(loop)
+    if use is None:
+        return ""
+    if (use.queued or 0) > max(use.computing, use.idle):
+        return ", and loading mostly queues for a core"
+    if use.computing >= use.idle:
+        return ", and loading is mostly computation"
+    causes = "I/O or sleep" if use.queued is not None else "I/O, sleep or a fight for cores"
+    return f", and loading is mostly off the CPU ({causes})"
+
+
+def _worker_advice(model: Model) -> tuple[int, float, str]:
+    """The fewest workers that come close to the best, what they save, and that in words."""
+    loop = model.loop
+    most = min(max(16, math.ceil(loop.cores or 0)), (loop.epoch_length or math.inf) / 2)
+    counts = [number for number in _WORKER_COUNTS if loop.workers < number <= most]
+    times = {loop.workers: model.baseline}
+    for number in counts:
+        times[number] = model.step_time(Change(workers=number))
+        if len(times) > 3 and times[number] > 0.97 * list(times.values())[-3]:
+            break
+    best = next(number for number, time in times.items() if time <= 1.08 * min(times.values()))
+    saving = 1 - times[best] / model.baseline
+    if best == loop.workers:
+        used = total(loop.steps["process_cpu_time"])
+        used += total(loop.batches["process_cpu_time"]) if loop.workers else 0.0
+        full = loop.cores and ratio(used, total(loop.durations)) >= 0.7 * loop.cores
+        why = f", since the {count(loop.cores or 0, 'core')} would be full" if full else ""
+        return best, 0.0, f"More workers would gain little{why}."
+    words = f"num_workers={best} would {gain(saving)}"
+    if loop.settings.get("iterable"):
+        words += ", if the dataset splits its stream among them"
+    return best, saving, f"{words}."
+
+
+def _directions(loop: Loop, name: str) -> str:
+    spent = [
+        loop.costs(loop.calls.named(name) & loop.calls.in_stage(stage)).get(name)
+        for stage in ("forward", "backward")
+    ]
+    if spent[0] is None or spent[1] is None:
+        return ""
+    return f" ({seconds(spent[0])} forward, {seconds(spent[1])} backward)"

@@ -1,0 +1,143 @@
+"""Where the time of one loop's step goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from timepatch._analysis.arrays import known, mean, ratio, sums, total
+from timepatch._analysis.loops import UNTIMED, Loop
+from timepatch._analysis.tree import Node, grow, with_parts
+from timepatch._recording.stages import STAGES
+
+_CAUSES = {
+    "starved": "workers not keeping up",
+    "blocked": "a slow batch blocking finished ones",
+    "transfer": "hand-over between processes",
+    "unknown": "cause not measured",
+}
+
+
+@dataclass(frozen=True)
+class CpuUse:
+    """Shares of the time that loading a batch took."""
+
+    computing: float
+    queued: float | None  # waiting for a core; where None, this lies within `idle`
+    idle: float  # off the cores by choice: I/O, locks or sleep
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Seconds per steady step. None is what was not measured."""
+
+    rank: int
+    loader: str | None
+    steps: int  # not counting `warm_up`
+    warm_up: int
+    step_time: float
+    main: tuple[Node, ...]  # these add up to `step_time`; the last one is what no timer covers
+    in_workers: tuple[Node, ...]  # beside the main process
+    in_threads: tuple[Node, ...]  # likewise
+    stages: dict[str, float]  # of the main process, in pipeline order, on the device's clock if any
+    workers: int
+    accelerators: tuple[str, ...]
+    fetch_time: float | None  # of one batch
+    fetch_cpu: CpuUse | None
+    wait: float | None
+    longest_wait: float | None
+    startup: float | None  # this and the next two are per epoch
+    shutdown: float | None
+    epoch_time: float | None
+    samples_per_second: float | None
+
+    @property
+    def longest_stage(self) -> str:
+        return max(self.stages, key=self.stages.__getitem__)
+
+
+def break_down(loop: Loop) -> Breakdown:
+    calls, steady, steps = loop.calls, loop.steady_calls, loop.steady_steps
+    batches = loop.batches.take(loop.steady_batches)
+    waits = (loop.batches["wait_time"] - loop.waits.startup)[loop.steady_batches]
+    samples = mean(batches["samples"]) * loop.batches_per_step
+    return Breakdown(
+        rank=loop.rank,
+        loader=loop.loader,
+        steps=steps,
+        warm_up=loop.warm_up,
+        step_time=loop.step_time,
+        main=_main(loop),
+        in_workers=_in_workers(loop),
+        in_threads=grow(calls, loop.self_time, steady & ~calls.in_loop & ~calls.in_worker, steps),
+        stages=stage_costs(loop),
+        workers=loop.workers,
+        accelerators=tuple(loop.accelerators),
+        fetch_time=known(mean(batches["fetch_time"])),
+        fetch_cpu=fetch_cpu(loop),
+        wait=loop.wait if len(waits) else None,
+        longest_wait=known(np.fmax.reduce(waits, initial=np.nan)),
+        startup=loop.epoch_startup,
+        shutdown=loop.epoch_shutdown,
+        epoch_time=epoch_time(loop),
+        samples_per_second=known(ratio(samples, loop.step_time)),
+    )
+
+
+def stage_costs(loop: Loop) -> dict[str, float]:
+    among = loop.calls.in_loop & loop.steady_calls
+    spent = sums(loop.calls.stage[among], loop.cost[among], len(STAGES)) / loop.steady_steps
+    seen = np.bincount(loop.calls.stage[among], minlength=len(STAGES))
+    stages = {stage: float(spent[code]) for code, stage in enumerate(STAGES) if seen[code]}
+    return {**stages, "other": loop.per_step(loop.untimed)}
+
+
+def epoch_time(loop: Loop) -> float | None:
+    if not loop.epoch_length or not loop.batches_per_step:
+        return None
+    running = loop.step_time * loop.epoch_length / loop.batches_per_step
+    return running + (loop.epoch_startup or 0.0) + (loop.epoch_shutdown or 0.0)
+
+
+def fetch_cpu(loop: Loop) -> CpuUse | None:
+    batches = loop.batches.take(loop.steady_batches & ~np.isnan(loop.batches["cpu_time"]))
+    took = total(batches["fetch_time"])
+    if not took:
+        return None
+    computing = min(total(batches["cpu_time"]) / took, 1.0)
+    queued = known(np.minimum(mean(batches["runqueue_time"]) * len(batches) / took, 1 - computing))
+    return CpuUse(computing, queued, idle=1 - computing - (queued or 0.0))
+
+
+def wait_name(loop: Loop) -> str:
+    """What the calls that wait for this loop's loader are named."""
+    calls = loop.calls
+    rows = np.flatnonzero(calls.in_stage("wait") & loop.own_calls & ~calls.in_worker)
+    return calls.names[calls.name[rows[0]]] if len(rows) else str(loop.loader)
+
+
+def _main(loop: Loop) -> tuple[Node, ...]:
+    among = loop.calls.in_loop & loop.steady_calls
+    nodes = grow(loop.calls, loop.self_time, among, loop.steady_steps)
+    if loop.workers:
+        parts = {
+            words: loop.per_step(loop.of_batches(getattr(loop.waits, cause)))
+            for cause, words in _CAUSES.items()
+        }
+        causes = tuple(
+            Node(words, None, part, part) for words, part in parts.items() if part > 1e-9
+        )
+        nodes = with_parts(nodes, wait_name(loop), causes)
+    untimed = loop.per_step(loop.untimed)
+    return (*nodes, Node(UNTIMED, None, untimed, untimed))
+
+
+def _in_workers(loop: Loop) -> tuple[Node, ...]:
+    among = loop.calls.in_worker & loop.steady_calls
+    nodes = grow(loop.calls, loop.self_time, among, loop.steady_steps)
+    if not loop.workers:
+        return nodes
+    fetching = loop.per_step(loop.of_batches(loop.batches["fetch_time"]))
+    untimed = fetching - sum(loop.costs(loop.loading).values())
+    return (*nodes, Node(UNTIMED, None, untimed, untimed)) if untimed > 1e-9 else nodes

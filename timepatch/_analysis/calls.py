@@ -1,0 +1,115 @@
+"""A set of calls: how they nest, where they ran, and what each one really cost."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from timepatch._analysis.arrays import Flags, Floats, Integers, Table, groups, positions, sums
+from timepatch._recording.stages import STAGES
+
+LOADING = ("dataset", "transform", "collate")
+COMPUTING = ("batch_transform", "forward", "loss", "backward", "optimizer")
+
+
+class Calls:
+    """A call whose parent lies outside the set counts as outermost."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.names = table.labels("name")
+        self.name = table.codes("name")
+        order = np.array([*map(STAGES.index, table.labels("stage")), STAGES.index("call")])
+        self.stage: Integers = order[table.codes("stage")]
+        self.in_worker: Flags = ~np.isnan(table["worker"])
+        self.parent = positions(table["id"], table["parent"])
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def in_stage(self, *stages: str) -> Flags:
+        chosen: Flags = np.isin(STAGES, stages)[self.stage]
+        return chosen
+
+    def named(self, *names: str) -> Flags:
+        chosen: Flags = np.array([name in names for name in self.names], dtype=bool)[self.name]
+        return chosen
+
+    def by_name(self, values: Floats, among: Flags) -> dict[str, float]:
+        """The totals that are above nothing, largest first."""
+        totals = sums(self.name[among], values[among], len(self.names))
+        order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals > 0)]
+        return {self.names[code]: float(totals[code]) for code in order}
+
+    @cached_property
+    def levels(self) -> list[Integers]:
+        """The calls at each depth, outermost first."""
+        depth, above = (self.parent >= 0).astype(np.int64), self.parent.copy()
+        for _ in range(len(self).bit_length()):  # each pass doubles the distance climbed
+            climbing = np.flatnonzero(above >= 0)
+            depth[climbing] += depth[above[climbing]]
+            above[climbing] = above[above[climbing]]
+        return list(groups(depth).values())
+
+    def with_children(self, chosen: Flags) -> Flags:
+        chosen = chosen.copy()
+        for rows in self.levels[1:]:
+            chosen[rows] |= chosen[self.parent[rows]]
+        return chosen
+
+    def outermost(self, chosen: Flags) -> Flags:
+        """The chosen calls that ran inside no other chosen call."""
+        covered = self.with_children(chosen)
+        return chosen & ~((self.parent >= 0) & covered[self.parent])
+
+    @cached_property
+    def in_loop(self) -> Flags:
+        """The calls of the thread that runs the loop, the only ones that add up to a step."""
+        roots = (self.parent < 0) & ~self.in_worker
+        if not roots.any():
+            return roots
+        thread = pd.factorize(self.table.codes("thread"))[0]
+        # A prefetching thread may wait for the loader, so the model's thread comes first.
+        telling = (roots & self.in_stage("forward", "optimizer"), roots & self.in_stage("wait"))
+        voters = next((chosen for chosen in telling if chosen.any()), roots)
+        spent = sums(thread[voters], self.table["duration"][voters] + 1e-9, int(thread.max()) + 1)
+        return self.with_children(roots & (thread == spent.argmax()))
+
+    @cached_property
+    def device_self(self) -> Floats:
+        """Time on an accelerator's clock, less the children's. NaN where there is none."""
+        whole = np.where(self.in_stage("sync"), np.nan, self.table["device_time"])
+        if np.isnan(whole).all():
+            return whole
+        inner, carried = np.zeros(len(self)), np.nan_to_num(whole)
+        for rows in reversed(self.levels[1:]):
+            # A call with no device time of its own passes its children's on up.
+            carried[rows] = np.where(np.isnan(whole[rows]), inner[rows], carried[rows])
+            np.add.at(inner, self.parent[rows], carried[rows])
+        return np.maximum(whole - inner, 0.0)
+
+    @cached_property
+    def blocked(self) -> Floats:
+        """The part of each call that waited for timed work, queued on the device before it."""
+        blocked, measured = np.zeros(len(self)), ~np.isnan(self.device_self)
+        if not measured.any():
+            return blocked
+        queued = np.flatnonzero(self.outermost(measured))
+        queued = queued[np.argsort(self.table["start"][queued], kind="stable")]
+        began, took = self.table["start"][queued], self.table["device_time"][queued]
+        work = np.cumsum(took)
+        done = work + np.maximum.accumulate(began - (work - took))
+        waiting = np.flatnonzero(self.in_stage("sync", "to_device") & ~self.in_worker)
+        asked = self.table["start"][waiting]
+        last = np.searchsorted(began, asked) - 1
+        backlog = np.where(last >= 0, done[last] - asked, 0.0)
+        blocked[waiting] = backlog.clip(0.0, self.table["self_time"][waiting])
+        return blocked
+
+    @cached_property
+    def cost(self) -> Floats:
+        """Self time, with an accelerator's work charged to the call that queued it."""
+        on_host = np.nan_to_num(self.table["self_time"]) - self.blocked
+        return np.where(np.isnan(self.device_self), on_host, self.device_self)

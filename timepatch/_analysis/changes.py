@@ -1,0 +1,203 @@
+"""What differs between two recordings, and which differences are more than noise."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from timepatch._analysis.arrays import Table, groups, mean, ratio, sums, total
+from timepatch._analysis.calls import Calls
+from timepatch._analysis.loops import UNTIMED, Loop, find_loops
+from timepatch._analysis.noise import beyond_noise, blocks, error_of_mean, standard_error
+from timepatch._recording.stages import STAGES
+from timepatch._tables.schema import SECONDS, TEXT, Recording, conform
+
+CHANGES = {
+    **dict.fromkeys(("loader", "stage", "name"), TEXT),
+    **dict.fromkeys(("before", "after", "change"), SECONDS),
+    "significant": "bool",
+}
+
+# Two runs of one job differ by more than the spread within either shows: caches, clock speed,
+# memory layout. So a change must also be this large, beside its own cost and beside a step.
+_LEAST_RATIO, _LEAST_STEP_RATIO = 1.25, 1.05
+_LEAST_SHARE, _LEAST_SECONDS = 0.02, 200e-6
+
+_Key = tuple[str | None, str, str]  # loader, stage, name
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    error: float  # standard; NaN with too few steps
+
+
+@dataclass(frozen=True)
+class StepChange:
+    """The step time of the loader that took the most time before."""
+
+    loader: str | None
+    before: Estimate
+    after: Estimate
+
+    @property
+    def share(self) -> float:
+        """Positive is slower: 0.1 is 10% more time."""
+        return ratio(self.after.mean - self.before.mean, self.before.mean)
+
+    @property
+    def can_be_judged(self) -> bool:
+        return not np.isnan(self.before.error + self.after.error)
+
+    @property
+    def beyond_noise(self) -> bool:
+        return _differ(self.before, self.after, _LEAST_STEP_RATIO)
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    table: pd.DataFrame
+    step: StepChange | None  # None unless both sides have steps
+    queued: tuple[float, float]  # each side's share of step time spent waiting for a core
+    environment: dict[str, tuple[Any, Any]]
+
+
+def find_changes(before: Recording, after: Recording) -> Changes:
+    loops = find_loops(before), find_loops(after)
+    old, new = _costs(before, loops[0]), _costs(after, loops[1])
+    wholes = [_wholes(costs, side) for costs, side in zip((old, new), loops, strict=True)]
+    rows = []
+    for key in {**old, **new}:
+        floor = _LEAST_SHARE * max(whole.get(key[0], 0.0) for whole in wholes)
+        rows.append((*key, *_row(old.get(key), new.get(key), max(floor, _LEAST_SECONDS))))
+    table = pd.DataFrame(rows, columns=list(CHANGES))
+    largest_first = np.argsort(-np.abs(table["change"].to_numpy(dtype=float)), kind="stable")
+    return Changes(
+        table=conform(table.iloc[largest_first], CHANGES),
+        step=_step_change(*loops),
+        queued=(_queued(loops[0]), _queued(loops[1])),
+        environment=_differences(before.environment, after.environment),
+    )
+
+
+def _row(
+    before: Estimate | None, after: Estimate | None, floor: float
+) -> tuple[float, float, float, bool]:
+    absent = Estimate(0.0, 0.0)
+    change = (after or absent).mean - (before or absent).mean
+    significant = abs(change) >= floor and _differ(before or absent, after or absent, _LEAST_RATIO)
+    return before.mean if before else np.nan, after.mean if after else np.nan, change, significant
+
+
+def _differ(before: Estimate, after: Estimate, least_ratio: float) -> bool:
+    smaller, larger = sorted((before.mean, after.mean))
+    return larger >= least_ratio * smaller and beyond_noise(
+        larger - smaller, before.error, after.error
+    )
+
+
+def _costs(recording: Recording, loops: Sequence[Loop]) -> dict[_Key, Estimate]:
+    """Self time per batch, averaged over the ranks. With no steps, per call."""
+    if not loops:
+        return dict(_per_call(Calls(Table.of(recording.calls))))
+    found: dict[_Key, dict[int, Estimate]] = defaultdict(dict)
+    for loop in reversed(loops):  # a loader zipped into several loops is judged by the longest
+        for key, estimate in _per_batch(loop):
+            found[key][loop.rank] = estimate
+    ranks = len({loop.rank for loop in loops})
+    return {key: _over_ranks(list(each.values()), ranks) for key, each in found.items()}
+
+
+def _over_ranks(estimates: Sequence[Estimate], ranks: int) -> Estimate:
+    # Ranks move in lockstep, so their errors add up and don't cancel.
+    return Estimate(
+        sum(one.mean for one in estimates) / ranks, sum(one.error for one in estimates) / ranks
+    )
+
+
+def _per_batch(loop: Loop) -> Iterator[tuple[_Key, Estimate]]:
+    calls, rows = loop.calls, np.flatnonzero(loop.steady_calls)
+    loaders = [None, *calls.table.labels("loader")]
+    shape = (len(loaders), len(STAGES), max(len(calls.names), 1))
+    parts = (calls.table.codes("loader")[rows] + 1, calls.stage[rows], calls.name[rows])
+    kind, kinds = pd.factorize(np.ravel_multi_index(parts, shape))
+    block_of_step = blocks(loop.steady_steps, loop.workers)
+    steps = np.bincount(block_of_step)
+    cell = kind * len(steps) + block_of_step[loop.step_of_call[rows] - loop.warm_up]
+    spent = sums(cell, loop.cost[rows], len(kinds) * len(steps)).reshape(len(kinds), len(steps))
+    batches = loop.batches_per_step or 1.0
+    means = spent.sum(axis=1) / loop.steady_steps / batches
+    errors = standard_error(spent / steps) / batches
+    for loader, stage, name, *estimate in zip(
+        *np.unravel_index(kinds, shape), means.tolist(), errors.tolist(), strict=True
+    ):
+        yield (
+            (loaders[loader] or loop.loader, STAGES[stage], calls.names[name]),
+            Estimate(*estimate),
+        )
+    untimed = loop.untimed[loop.steady] / batches
+    yield (loop.loader, "other", UNTIMED), Estimate(mean(untimed), error_of_mean(untimed))
+
+
+def _per_call(calls: Calls) -> Iterator[tuple[_Key, Estimate]]:
+    for kind, rows in groups(calls.name * len(STAGES) + calls.stage).items():
+        name, stage = divmod(kind, len(STAGES))
+        costs = calls.cost[rows]
+        yield (None, STAGES[stage], calls.names[name]), Estimate(mean(costs), error_of_mean(costs))
+
+
+def _wholes(costs: Mapping[_Key, Estimate], loops: Sequence[Loop]) -> dict[str | None, float]:
+    """What a change is small or large beside: the time per batch of its loader's loop."""
+    if not loops:
+        return {}
+    wholes = {loop.loader: loop.step_time / (loop.batches_per_step or 1.0) for loop in loops}
+    return {key[0]: wholes.get(key[0], loops[0].step_time) for key in costs}
+
+
+def _step_change(before: Sequence[Loop], after: Sequence[Loop]) -> StepChange | None:
+    if not before or not after:
+        return None
+
+    def step_time(loops: Sequence[Loop]) -> Estimate:
+        ranks = [loop for loop in loops if loop.loader == before[0].loader]
+        ranks = ranks or [loop for loop in loops if loop.loader == loops[0].loader]
+        return _over_ranks([Estimate(one.step_time, one.step_error) for one in ranks], len(ranks))
+
+    return StepChange(before[0].loader, step_time(before), step_time(after))
+
+
+def _queued(loops: Sequence[Loop]) -> float:
+    queued = sum(mean(loop.steps["runqueue_time"]) * len(loop.steps) for loop in loops)
+    return ratio(queued, sum(total(loop.steps["duration"]) for loop in loops))
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """By dotted path. None stands for what one side does not have."""
+    old, new = dict(_settings(before)), dict(_settings(after))
+    pairs = {path: (old.get(path), new.get(path)) for path in {**old, **new}}
+    changed = {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
+    # A rank's setting is told only where it adds to the first rank's.
+    return {
+        path: pair
+        for path, pair in changed.items()
+        if not path.startswith("ranks.")
+        or (path in old and path in new and changed.get(path.split(".", 2)[-1]) != pair)
+    }
+
+
+def _settings(environment: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in environment.items():
+        if key in ("overhead", "not_measured"):  # results of the run, not its settings
+            continue
+        if key == "devices" and isinstance(value, Mapping):
+            # A model's name is known only once the device is in use, so it is no mere value.
+            yield f"{prefix}{key}", dict(value)
+        elif isinstance(value, Mapping):
+            yield from _settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,36 @@
+"""How far a mean over steps can be trusted."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from timepatch._analysis.arrays import Floats, Integers
+
+# Neighbouring steps are alike, so the spread is taken between a few long runs of them.
+_BLOCKS = 8
+
+
+def blocks(steps: int, workers: int = 0) -> Integers:
+    """A block number for each step. Workers deliver in rounds, which no block may cut."""
+    size = max(workers, 1) if steps >= 3 * workers else 1
+    rounds = max(steps // size, 1)
+    round_of_step: Integers = (np.arange(steps) // size).clip(max=rounds - 1)
+    return round_of_step * min(rounds, _BLOCKS) // rounds
+
+
+def standard_error(block_means: Floats) -> Floats:
+    """Along the last axis. With under three blocks it can't be told, and is NaN."""
+    number = block_means.shape[-1]
+    if number < 3:
+        return np.full(block_means.shape[:-1], np.nan)
+    return np.asarray(block_means.std(axis=-1, ddof=1) / np.sqrt(number))
+
+
+def error_of_mean(values: Floats, workers: int = 0) -> float:
+    block = blocks(len(values), workers)
+    return float(standard_error(np.bincount(block, values) / np.bincount(block)))
+
+
+def beyond_noise(change: float, error_before: float, error_after: float) -> bool:
+    """Four standard errors, since many rows are compared and each error is itself rough."""
+    return bool(abs(change) > 4 * np.hypot(error_before, error_after))

@@ -1,0 +1,153 @@
+"""Choose which rows of a tree fit on a screen."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from timepatch._analysis.tree import Node
+from timepatch._analysis.units import count
+from timepatch._recording.stages import RECOMPUTED
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """One or more times, which add up when branches are folded together."""
+
+    name: str
+    stage: str | None
+    times: tuple[float | None, ...]
+    weight: float
+    children: tuple[Branch, ...] = ()
+
+
+def fold(
+    roots: Sequence[Branch], rows: int, floor: float, keep: str | None = None
+) -> Iterator[tuple[int, Branch]]:
+    """Depth and branch of about that many rows: the heaviest, and the way to `keep`."""
+    heaviest_of_stage = {root.stage: root for root in sorted(roots, key=lambda root: root.weight)}
+    wanted = {*heaviest_of_stage.values(), *_way_to(keep, roots)}
+    shown: set[Branch] = set()
+    opened: set[Branch] = set()
+    ticket = itertools.count()
+    waiting: list[tuple[bool, float, int, Branch, Branch | None]] = []
+
+    def offer(branches: Sequence[Branch], parent: Branch | None) -> None:
+        for branch in branches:
+            entry = (branch not in wanted, -branch.weight, next(ticket), branch, parent)
+            heapq.heappush(waiting, entry)
+
+    offer(roots, None)
+    while waiting:
+        optional, _, _, branch, parent = heapq.heappop(waiting)
+        # Opening a branch takes a second row, for what stays folded in it.
+        opens = parent is not None and parent not in opened and len(parent.children) > 1
+        if optional and (branch.weight < floor or rows < 1 + opens):
+            continue
+        rows -= 1 + opens
+        shown.add(branch)
+        if parent is not None:
+            opened.add(parent)
+        offer(branch.children, branch)
+    return _walk(roots, shown, 0)
+
+
+def _way_to(name: str | None, branches: Sequence[Branch]) -> list[Branch]:
+    for branch in sorted(branches, key=lambda branch: -branch.weight) if name else ():
+        if branch.name == name:
+            return [branch]
+        if way := _way_to(name, branch.children):
+            return [branch, *way]
+    return []
+
+
+def _walk(
+    branches: Sequence[Branch], shown: set[Branch], depth: int
+) -> Iterator[tuple[int, Branch]]:
+    hidden = [branch for branch in branches if branch not in shown]
+    if depth and len(hidden) == len(branches):
+        return
+    for branch in branches:
+        if branch in shown:
+            yield depth, branch
+            yield from _walk(branch.children, shown, depth + 1)
+        elif len(hidden) == 1:
+            yield depth, branch
+    if len(hidden) > 1:
+        yield depth, _together(f"({count(len(hidden), 'smaller', 'smaller')})", hidden)
+
+
+def _together(name: str, branches: Sequence[Branch]) -> Branch:
+    times = [
+        sum(known) if (known := [time for time in column if time is not None]) else None
+        for column in zip(*(branch.times for branch in branches), strict=True)
+    ]
+    return Branch(name, None, tuple(times), sum(branch.weight for branch in branches))
+
+
+def pipeline(nodes: Sequence[Node], floor: float, without_layers: bool = False) -> list[Branch]:
+    """Branches of host time and device time."""
+    layers = {node.name for node in _model_roots(nodes, "forward")} if without_layers else set()
+
+    def branch(node: Node) -> Branch:
+        inner = list(node.children)
+        if without_layers and node.stage == "forward":
+            inner = []
+        elif without_layers and node.stage == "backward":
+            inner = [child for child in inner if child.name not in layers]
+        again = [child for child in inner if child.name.endswith(RECOMPUTED)]
+        children = [branch(child) for child in inner if child not in again]
+        if again:
+            children.append(_together("(recomputing checkpoints)", [*map(branch, again)]))
+        elif len(inner) < len(node.children):
+            children = []  # the rest is too little to show apart from the layers
+        if node.self_time >= floor and (children or (node.stage == "backward" and node.children)):
+            words = "(in no layer)" if node.stage == "backward" else "(itself)"
+            children.insert(0, Branch(words, None, (node.self_time, None), node.self_time))
+        times = (node.time, node.device_time)
+        return Branch(node.name, node.stage, times, max(node.time, node.cost), tuple(children))
+
+    return [branch(node) for node in nodes]
+
+
+def layers(nodes: Sequence[Node], floor: float) -> list[Branch]:
+    """Branches of each layer's forward and backward time, on the device's clock if any."""
+    wholes = _model_roots(nodes, "backward")
+    backward = [child for whole in wholes for child in whole.children]
+    return _paired(_model_roots(nodes, "forward"), backward, floor)
+
+
+def _model_roots(nodes: Sequence[Node], stage: str) -> list[Node]:
+    found = []
+    for node in nodes:
+        if node.stage == stage:
+            found.append(node)
+        elif node.stage not in ("forward", "backward"):
+            found += _model_roots(node.children, stage)
+    return found
+
+
+def _paired(forward: Sequence[Node], backward: Sequence[Node], floor: float) -> list[Branch]:
+    by_name: dict[str, tuple[list[Node], list[Node]]] = {node.name: ([], []) for node in forward}
+    for side, nodes in enumerate((forward, backward)):
+        for node in nodes:
+            if node.name in by_name:
+                by_name[node.name][side].append(node)
+    branches = []
+    for name, sides in by_name.items():
+        times = tuple(sum(node.cost for node in side) if side else None for side in sides)
+        ahead, back = ([child for node in side for child in node.children] for side in sides)
+        children = _paired(ahead, back, floor)
+        branch = Branch(name, "forward", times, sum(filter(None, times)))
+        own = branch.weight - sum(child.weight for child in children)
+        if children and own >= floor:
+            inside = _together("", children).times
+            rest = tuple(
+                None if time is None else max(time - (part or 0.0), 0.0)
+                for time, part in zip(times, inside, strict=True)
+            )
+            children.insert(0, Branch("(itself)", None, rest, own))
+        branches.append(replace(branch, children=tuple(children)))
+    return branches
