@@ -1,0 +1,162 @@
+import re
+import shutil
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import made_up
+import pandas as pd
+import pytest
+
+from timepatch import Timings
+from timepatch._tables.schema import CALLS, conform
+
+HOSTILE = "<script>x=1</script><img src=a>[red]&amp;$^$"
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+
+
+@contextmanager
+def opened(path):
+    """The page in real Chromium, and everything that it asked for or complained about."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    if chromium is None:
+        pytest.skip("needs chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(offline=True)
+        heard = []
+        page.on("request", lambda request: heard.append(request.url))
+        page.on("console", lambda message: heard.append(message.text))
+        page.goto(path.as_uri())
+        yield page, heard
+
+
+def luminance(colour):
+    channels = [int(part) / 255 for part in re.findall(r"\d+", colour)[:3]]
+    red, green, blue = (c / 12.92 if c < 0.04 else ((c + 0.055) / 1.055) ** 2.4 for c in channels)
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+def style(page, selector, name):
+    return page.locator(selector).first.evaluate(f"element => getComputedStyle(element).{name}")
+
+
+def test_the_page_reads_folds_and_needs_no_network(tmp_path):
+    pytest.importorskip("matplotlib")
+    layers = {"Net": 0.001, "Net.body": 0.001, "Net.body.conv": 0.004}
+    run = Timings(made_up.job(workers=2, length=40, read=0.03, layers=layers))
+    path = run.to_html(tmp_path / "page.html")
+    assert "://" not in path.read_text(encoding="utf-8")
+    with opened(path) as (page, heard):
+        assert " ".join(str(run.report()).split()).startswith(page.inner_text("#verdict"))
+        messages = [finding.message for finding in run.report().findings]
+        assert page.locator("#findings p").all_inner_texts() == messages != []
+
+        inner = page.locator(".tree .row", has_text="Net.body.conv")
+        assert not inner.is_visible()
+        page.locator("summary", has_text="Net.body").click()
+        assert inner.inner_text().split()[1:5] == ["4.00", "ms", "8.00", "ms"]
+        page.locator("summary", has_text="Net").first.click()
+        assert not inner.is_visible()
+
+        for kind in ("breakdown", "steps", "timeline"):
+            assert page.locator(f"#{kind} svg").bounding_box()["height"] > 150
+        assert "batch never used" in page.text_content("#timeline")
+
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            paper = luminance(style(page, "body", "backgroundColor"))
+            assert (paper > 0.5) == (scheme == "light")
+            texts = {"#verdict": "color", ".faint": "color", "code": "color", "svg text": "fill"}
+            for selector, name in texts.items():
+                darker, lighter = sorted([paper, luminance(style(page, selector, name))])
+                assert (lighter + 0.05) / (darker + 0.05) >= 4.5, (scheme, selector)
+
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert heard == [path.as_uri()]
+
+
+def test_labels_stay_text_everywhere(tmp_path):
+    pytest.importorskip("matplotlib")
+    recording = made_up.job(
+        workers=1,
+        loader=HOSTILE,
+        transforms={HOSTILE: 0.05, '画\0 id="a_1" #010203': 0.01},
+        layers={HOSTILE: 0.001},
+        environment={"platform": HOSTILE, "not_measured": {HOSTILE: HOSTILE}},
+    )
+    with opened(Timings(recording).to_html(tmp_path / "page.html")) as (page, heard):
+        assert page.locator("script, img").count() == 0
+        for part in ("#verdict", "#findings", ".tree >> nth=0", "#breakdown", "#environment"):
+            assert HOSTILE in page.text_content(part), part
+        assert 'id="a_1" #010203' in page.text_content("#breakdown")
+        assert len(heard) == 1
+
+
+def long_run():
+    return made_up.repeated(made_up.job(steps=500, batch_size=30, noise=0.1), 20)
+
+
+def many_ranks_with_huge_steps():
+    one = made_up.job(steps=6, batch_size=900, noise=0.5)
+
+    def as_rank(rank):
+        tables = {name: getattr(one, name).assign(rank=rank) for name in ("calls", "steps")}
+        return replace(one, **tables, environment={**one.environment, "rank": rank})
+
+    return made_up.merged(*map(as_rank, range(64)))
+
+
+def many_long_names():
+    recording = made_up.job(steps=1, layers={"Net": 0.001, "Net.a": 0.001}, backward=None)
+    layer = recording.calls[recording.calls["name"] == "Net.a"]
+    layers = layer.loc[layer.index.repeat(1_000_000)].reset_index(drop=True)
+    names = pd.Categorical.from_codes(
+        layers.index % 10_000, [f"{n}{'<' * 300}" for n in range(10_000)]
+    )
+    layers = layers.assign(id=layers.index + 1000, name=names)
+    calls = pd.concat([recording.calls, layers])
+    return replace(recording, calls=conform(calls, CALLS))
+
+
+@pytest.mark.parametrize("make", [long_run, many_ranks_with_huge_steps, many_long_names])
+def test_a_million_calls_stay_under_5_mb(tmp_path, make):
+    recording = make()
+    assert len(recording.calls) >= 1_000_000
+    assert Timings(recording).to_html(tmp_path / "page.html").stat().st_size < 5_000_000
+
+
+def test_ranks_stand_side_by_side_and_a_missing_one_is_named(tmp_path):
+    ranks = [
+        made_up.job(rank=0, world_size=3, engine=0.04),
+        made_up.job(rank=2, world_size=3, read=0.01),
+    ]
+    path = Timings(made_up.merged(*ranks)).to_html(tmp_path / "page.html")
+    page = path.read_text(encoding="utf-8")
+    assert re.findall(r"<tr[^>]*><td>(\d[^<]*)</td>", page) == ["0", "2 (slowest)"]
+    assert "rank_straggler" in page
+    assert re.search(r"Note:[^<]*missing", page)
+
+
+def test_the_page_leaves_matplotlibs_state_alone_and_ignores_it(tmp_path):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    run = Timings(made_up.job(steps=4))
+    usual = run.to_html(tmp_path / "usual.html").read_bytes()
+    with pyplot.style.context(["dark_background", {"text.usetex": True}]):
+        assert run.to_html(tmp_path / "styled.html").read_bytes() == usual
+        assert pyplot.rcParams["text.usetex"]
+    assert pyplot.get_fignums() == []
+
+
+def test_without_matplotlib_the_page_says_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    run = Timings(made_up.job())
+    page = run.to_html(tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "Net.body" in page
+    assert "pip install matplotlib" in page
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        run.plot()

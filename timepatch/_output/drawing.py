@@ -1,0 +1,67 @@
+"""What the pictures share. Colours are mid-tones, which read on light and dark alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+
+GREY = "#9aa0a6"
+COLOURS = {
+    "dataset": "#2a9d8f",
+    "transform": "#6cbf5a",
+    "collate": "#b5c44a",
+    "wait": "#e8603c",
+    "batch_transform": "#3f8f4f",
+    "to_device": "#d9b310",
+    "forward": "#4c93e0",
+    "loss": "#6fd0e0",
+    "backward": "#8d74d9",
+    "optimizer": "#de85b8",
+    "sync": "#f2a541",
+    "call": "#a98467",
+    "other": GREY,
+}
+
+# A user's label is neither mathtext nor TeX.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def label(text: object, limit: int = 44) -> str:
+    """One printable line, shortened in the middle since both ends of a dotted name matter."""
+    line = "".join(letter if letter.isprintable() else " " for letter in str(text)[: 50 * limit])
+    if len(line) <= limit:
+        return line
+    return f"{line[: limit // 2]}…{line[-(limit // 2 - 1) :]}"
+
+
+def unit_for(seconds: float) -> tuple[float, str]:
+    """The factor and the unit in which this time reads best."""
+    if seconds >= 2:
+        return 1.0, "s"
+    return (1e3, "ms") if seconds >= 2e-3 else (1e6, "us")
+
+
+def finish(axes: Axes, title: str, legend: Mapping[str, Artist]) -> None:
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold", **LITERAL)
+    axes.spines[["top", "right"]].set_visible(False)
+    if legend:
+        box = axes.legend(
+            legend.values(),
+            ["-"] * len(legend),  # set below: older versions drop a label that starts with "_"
+            loc="upper left",
+            bbox_to_anchor=(1.005, 1),
+            frameon=False,
+            fontsize=9,
+            borderaxespad=0,
+        )
+        for text, name in zip(box.get_texts(), legend, strict=True):
+            text.set(text=name, **LITERAL)
+
+
+def say(axes: Axes, message: str) -> None:
+    """In place of a picture that has nothing to show."""
+    axes.text(0.5, 0.5, message, ha="center", va="center", transform=axes.transAxes, **LITERAL)
+    axes.set_axis_off()

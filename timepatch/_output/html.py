@@ -1,0 +1,147 @@
+"""The report and its pictures as one page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from timepatch._analysis import units
+from timepatch._analysis.breakdown import Breakdown
+from timepatch._analysis.diagnosis import diagnose
+from timepatch._analysis.tree import Node
+from timepatch._output import folding, plots
+from timepatch._output.atomic import check_writable, replacing
+from timepatch._output.page import printable
+from timepatch._output.paths import GivenPath, destination
+from timepatch._recording.stages import STAGES
+from timepatch._tables.schema import Recording
+
+# These bound the page's size, whatever the recording holds.
+_MOST_LAYERS, _MOST_CALLS, _LONGEST_NAME = 3000, 200, 160
+_OPEN_DEPTH = 1
+_NOT_MEASURED = "-"
+
+
+@dataclass
+class _Row:
+    name: str
+    cells: Sequence[str]
+    share: float
+    is_call: bool
+    is_open: bool
+    children: list[_Row] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Tree:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[_Row]
+
+
+def write_html(recording: Recording, path: GivenPath) -> Path:
+    target = destination(recording, path)
+    check_writable(target)
+    page = _render(recording)
+    with replacing(target) as file:
+        file.write(page.encode())
+    return target
+
+
+def _render(recording: Recording) -> str:
+    diagnosis = diagnose(recording)
+    kinds = plots.KINDS if plots.can_draw() else ()
+    measured = {stage for rank in diagnosis.ranks for stage in rank.stages}
+    loops = len(diagnosis.breakdowns)
+    outside = "Outside any step" if loops else "Calls"
+    return _template().render(
+        diagnosis=diagnosis,
+        loops=[(loop, list(_trees(loop, _MOST_LAYERS // loops))) for loop in diagnosis.breakdowns],
+        outside=_call_tree(outside, diagnosis.outside, "total") if diagnosis.outside else None,
+        rank_stages=[stage for stage in (*STAGES, "other") if stage in measured],
+        pictures={kind: Markup(plots.inline_svg(recording, kind, diagnosis)) for kind in kinds},
+        no_pictures=plots.NEEDS_MATPLOTLIB,
+        environment=recording.environment,
+        settings=list(_flattened(recording.environment))[:_MOST_CALLS],
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("timepatch._output", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        seconds=_seconds, percent=units.percent, figure=units.figure, counted=units.count
+    )
+    return environment.get_template("report.html")
+
+
+def _seconds(time: float | None) -> str:
+    return _NOT_MEASURED if time is None else units.seconds(time)
+
+
+def _trees(loop: Breakdown, most_layers: int) -> Iterator[_Tree]:
+    layers = folding.layers(loop.main, floor=0.0)
+    workers = units.count(loop.workers, "worker") if loop.workers else "Workers"
+    for title, nodes in (
+        (f"{workers}, beside the loop", loop.in_workers),
+        ("Main process", loop.main),
+        ("Other threads, beside the loop", loop.in_threads),
+    ):
+        if nodes:
+            yield _call_tree(title, nodes, "per step", without_layers=nodes is loop.main)
+    if layers:
+        title = f"Layers, on {units.listed(loop.accelerators)}" if loop.accelerators else "Layers"
+        rows = [
+            (depth, layer, [*map(_seconds, layer.times)], layer.weight)
+            for depth, layer in folding.fold(layers, most_layers, floor=0.0)
+        ]
+        yield _Tree(title, ["forward", "backward"], _nested(rows, loop.step_time))
+
+
+def _call_tree(title: str, nodes: Sequence[Node], per: str, without_layers: bool = False) -> _Tree:
+    clocks = [per, "on device"][: 1 + any(node.device_time is not None for node in nodes)]
+    whole = sum(node.time for node in nodes)
+    branches = folding.pipeline(nodes, 0.001 * whole, without_layers)
+    rows = [
+        (depth, one, [one.stage or "", *map(_seconds, one.times[: len(clocks)])], one.times[0] or 0)
+        for depth, one in folding.fold(branches, _MOST_CALLS, floor=0.0)
+    ]
+    return _Tree(title, ["stage", *clocks], _nested(rows, whole))
+
+
+def _nested(
+    flat: Sequence[tuple[int, folding.Branch, list[str], float]], whole: float
+) -> list[_Row]:
+    levels: list[list[_Row]] = [[]]
+    for depth, branch, cells, time in flat:
+        share = time / whole if whole else 0.0
+        row = _Row(_shortened(branch.name), cells, share, bool(branch.stage), depth < _OPEN_DEPTH)
+        levels[depth].append(row)
+        levels[depth + 1 :] = [row.children]
+    return levels[0]
+
+
+def _shortened(name: str) -> str:
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            if prefix or key != "ranks":
+                yield from _flattened(value, f"{prefix}{key} / ")
+        else:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value)
