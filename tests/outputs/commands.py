@@ -1,0 +1,61 @@
+"""Start `timepatch` and `python` as a user would: in a new process, in a folder of their own."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager, suppress
+
+TIMEPATCH = (sys.executable, "-m", "timepatch")
+
+JOB = """
+import os, signal, sys, time
+import torch
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.full((4,), float(index)), torch.zeros(1)
+
+def train(after_step=lambda step: None, **loading):
+    model = torch.nn.Linear(4, 1)
+    for step, (x, y) in enumerate(torch.utils.data.DataLoader(Numbers(), 2, **loading)):
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        after_step(step)
+"""
+
+
+def write(path, *parts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(map(textwrap.dedent, parts)), encoding="utf-8")
+
+
+@contextmanager
+def started(folder, *command, **variables):
+    """The process leads a group of its own, which is killed if a test leaves it running."""
+    process = subprocess.Popen(
+        command,
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUTF8": "1", **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def finished(folder, *command, **variables):
+    with started(folder, *command, **variables) as process:
+        out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(command, process.returncode, out, err)

@@ -1,0 +1,94 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+from timepatch._version import __version__
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # With abbreviations on, argparse would reject a script's own `--s` as ambiguous.
+    parser = argparse.ArgumentParser(
+        prog="timepatch", description="Find out why PyTorch training is slow.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"timepatch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
+        )
+
+    run = command(
+        "run",
+        "time an unedited script, and print the report",
+        "timepatch run [-o FILE] [--skip N] [--steps N] [--depth N] (SCRIPT | -m MODULE) [ARGS]",
+    )
+    _describe_run(run)
+    _describe_report(command("report", "print the report of a saved run, or of its ranks merged"))
+    _describe_compare(command("compare", "name what changed between two saved runs"))
+
+    options = parser.parse_args(argv)
+    if options.command == "run":
+        if options.program[:1] == ["--"]:
+            del options.program[0]
+        if not options.program:
+            run.error("name a script, or a module after -m")
+    return options
+
+
+def _describe_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", dest="output", metavar="FILE", help="save the recording; {rank} is filled in")
+    add("--skip", type=_count(0), default=0, metavar="N", help="leave out the first N steps")
+    add("--steps", type=_count(1), metavar="N", help="record N steps; the script still runs on")
+    add("--depth", type=_count(0), metavar="N", help="time layers down to N levels into a model")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ARGS",
+        help="everything after the script's name goes to the script",
+    )
+
+
+def _describe_report(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="a saved run, or the files of one job's ranks")
+    add("--html", metavar="OUT", help="write a page with the report and pictures")
+    add("--trace", metavar="OUT", help="write Chrome trace JSON, for Perfetto")
+    add("--csv", metavar="OUT", help="write a row per call")
+
+
+def _describe_compare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("before", metavar="BEFORE", help="a saved run; {rank} stands for each rank's file")
+    add("after", metavar="AFTER", help="the run to judge against it")
+    add(
+        "--fail-over",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with 1 if steps got slower by more than this, beyond noise",
+    )
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return convert
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 10 or 2.5")
+    return percent

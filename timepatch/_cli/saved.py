@@ -1,0 +1,81 @@
+"""`timepatch report` and `timepatch compare`, which read saved runs and need no torch."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from timepatch._cli.terminal import BAD_INPUT, remark, show
+from timepatch._output.atomic import check_writable
+from timepatch._output.paths import destination, is_same_file, shown, sources
+
+if TYPE_CHECKING:
+    from timepatch._analysis.changes import StepChange
+
+_SLOWER = 1
+_FAULTS_OF_INPUT = (OSError, ValueError, MemoryError)
+
+
+def report(options: argparse.Namespace) -> int:
+    from timepatch._output.csv import write_csv
+    from timepatch._output.html import write_html
+    from timepatch._output.parquet import load_recording
+    from timepatch._output.report import Report
+    from timepatch._output.trace import write_trace
+
+    asked = ((options.html, write_html), (options.trace, write_trace), (options.csv, write_csv))
+    writers = [(given, write) for given, write in asked if given is not None]
+    try:
+        recording = load_recording(*options.files)
+        taken = [file for given in options.files for file in sources(given)]
+        for given, _ in writers:
+            target = destination(recording, given)
+            check_writable(target)
+            if any(is_same_file(target, other) for other in taken):
+                raise ValueError(f"{shown(target)} is named twice, and would be overwritten")
+            taken.append(target)
+    except _FAULTS_OF_INPUT as error:
+        remark(error)
+        return BAD_INPUT
+    show(Report(recording), sys.stdout)
+    try:
+        for given, write in writers:
+            remark(f"wrote {shown(write(recording, given))}")
+    except OSError as error:
+        remark(error)
+        return BAD_INPUT
+    return 0
+
+
+def compare(options: argparse.Namespace) -> int:
+    from timepatch._output.comparison import Comparison
+    from timepatch._output.parquet import load_recording
+
+    try:
+        before, after = load_recording(options.before), load_recording(options.after)
+    except _FAULTS_OF_INPUT as error:
+        remark(error)
+        return BAD_INPUT
+    comparison = Comparison(before, after)
+    show(comparison, sys.stdout)
+    return 0 if options.fail_over is None else _gate(comparison._step, options.fail_over)
+
+
+def _gate(step: StepChange | None, limit: float) -> int:
+    """A gate that cannot judge must not pass, or a broken job would go unnoticed."""
+    from timepatch._analysis.noise import beyond_noise
+
+    if step is None or not step.can_be_judged:
+        remark("--fail-over cannot judge: a run has too few steps to tell a change from noise")
+        return BAD_INPUT
+    change = step.after.mean - step.before.mean
+    summary = f"step time changed by {step.share:+.1%}"
+    if change <= step.before.mean * limit / 100:
+        remark(f"passed: {summary}, and the limit is +{limit:g}%")
+    elif not beyond_noise(change, step.before.error, step.after.error):
+        remark(f"passed: {summary}, but that is within noise; record more steps to be sure")
+    else:
+        remark(f"failed: {summary}, and the limit is +{limit:g}%")
+        return _SLOWER
+    return 0

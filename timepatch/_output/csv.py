@@ -1,0 +1,35 @@
+"""The calls as CSV, safe to open in a spreadsheet."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+
+from timepatch._output.atomic import replacing
+from timepatch._output.paths import GivenPath, destination
+from timepatch._tables.schema import CALLS, TEXT, Recording
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_csv(recording: Recording, path: GivenPath) -> Path:
+    target = destination(recording, path)
+    table = pa.Table.from_pandas(recording.calls, preserve_index=False)
+    for position, (name, dtype) in enumerate(CALLS.items()):
+        if dtype == TEXT:
+            column = recording.calls[name].cat
+            codes = column.codes.to_numpy()
+            texts = pa.array(map(_as_text, column.categories), pa.string())
+            safe = pa.DictionaryArray.from_arrays(codes, texts, mask=codes < 0)
+            table = table.set_column(position, name, safe)
+    with replacing(target) as file:
+        pyarrow.csv.write_csv(table, file)
+    return target
+
+
+def _as_text(value: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    risky = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+    return f"'{value}" if risky else value
