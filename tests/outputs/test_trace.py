@@ -37,19 +37,18 @@ def assert_slices_nest(events):
     for event in of_phase(events, "X"):
         threads[event["tid"]].append(interval(event))
     for slices in threads.values():
+        slices.sort(key=lambda ends: (ends[0], -ends[1]))
         for index, (start, end) in enumerate(slices):
             for later_start, later_end in slices[index + 1 :]:
-                assert later_start >= start
                 assert later_start >= end or later_end <= end
 
 
-def slice_under(events, point):
-    (found,) = (
+def slices_under(events, point):
+    return [
         event
         for event in of_phase(events, "X")
         if event["tid"] == point["tid"] and event["ts"] < point["ts"] < event["ts"] + event["dur"]
-    )
-    return found
+    ]
 
 
 def test_every_call_is_a_slice_in_microseconds(tmp_path):
@@ -80,7 +79,9 @@ def test_an_arrow_joins_each_used_batch_to_its_step(tmp_path, read):
     for tail in of_phase(events, "s"):
         head = heads.pop(tail["id"])
         assert tail["ts"] <= head["ts"]
-        batch, step = slice_under(events, tail), slice_under(events, head)
+        (batch,), (step, use) = slices_under(events, tail), slices_under(events, head)
+        assert use["ts"] > batch["ts"], "Perfetto would turn the arrow round"
+        assert use["name"] == f"{step['name']} uses {batch['name']}"
         joined.append((processes[batch["pid"]], batch["name"], step["name"]))
     assert not heads
     assert sorted(joined) == sorted(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ class _Slice:
         return {"ph": phase, "name": name, "cat": category, **place}
 
     def inside(self, moment: int) -> int:
-        """The nearest moment at which an arrow binds to this slice and not to its neighbour."""
+        """The nearest moment that belongs to this slice and not to its neighbour."""
         margin = min(1000, (self.end - self.start) // 2)
         return min(max(moment, self.start + margin), self.end - margin)
 
@@ -186,12 +186,16 @@ class _Trace:
 
 
 def _arrow(number: int, fetch: _Slice, step: _Slice, batch: Row) -> Iterator[Event]:
-    leaves = fetch.inside(fetch.end)
+    """It ends on the part of the step that has the batch.
+
+    Perfetto points an arrow at whichever slice starts later, and a starved step starts first.
+    """
     waited = batch["wait_start"] is not None and batch["wait_time"] is not None
     taken = round((batch["wait_start"] + batch["wait_time"]) * 1e9) if waited else step.start
-    arrives = step.inside(max(taken, leaves))
-    yield {**fetch.at(leaves, "s", "batch", "batch"), "id": number}
-    yield {**step.at(arrives, "f", "batch", "batch"), "id": number, "bp": "e"}
+    use = replace(step, start=step.inside(max(taken, fetch.end)))
+    yield use.event(f"step {batch['step']} uses batch {batch['batch']}", "use", batch, ("loader",))
+    yield {**fetch.at(fetch.inside(fetch.end), "s", "batch", "batch"), "id": number}
+    yield {**use.at(use.inside(use.start), "f", "batch", "batch"), "id": number, "bp": "e"}
 
 
 def _metadata(kind: str, pid: int, tid: int, **arguments: Any) -> Event:
