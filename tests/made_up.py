@@ -103,6 +103,27 @@ def without(recording, *columns):
     return replace(recording, **kept)
 
 
+def with_calls(recording, *rows):
+    """The same recording with these rows added to its calls."""
+    old = recording.calls.astype(object).where(recording.calls.notna(), None).to_dict("records")
+    added = [{"rank": 0, "pid": 100} | row for row in rows]
+    calls = pd.DataFrame(sorted(added + old, key=lambda row: row["start"]))
+    return replace(recording, calls=conform(calls, CALLS))
+
+
+def window(recording, first, steps):
+    """What timing only these steps would have kept."""
+
+    def inside(table):
+        return table[table["step"].between(first, first + steps - 1).fillna(False).astype(bool)]
+
+    kept = {name: inside(getattr(recording, name)) for name in ("calls", "batches", "steps")}
+    unseen = ["start", "iter_time"] if first else []
+    epochs = recording.epochs.drop(columns=[*unseen, "shutdown_start", "shutdown_time"])
+    kept["epochs"] = epochs[epochs["epoch"].isin(kept["batches"]["epoch"])].assign(exhausted=False)
+    return replace(recording, **{name: conform(kept[name], _TABLES[name]) for name in kept})
+
+
 def _joined(parts, environment, in_turn):
     tables = {name: [] for name in _TABLES}
     ids = steps = clock = 0

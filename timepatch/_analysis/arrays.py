@@ -35,8 +35,7 @@ class Table:
 
     def codes(self, name: str) -> Integers:
         """The column as integers, with -1 for missing."""
-        column = self[name]
-        return np.where(np.isnan(column), -1, column).astype(np.int64)
+        return np.fmax(self[name], -1).astype(np.int64)
 
     def labels(self, name: str) -> list[str]:
         """What the codes of a text column stand for."""
@@ -54,16 +53,23 @@ def _floats(column: pd.Series[Any]) -> Floats:
     return column.to_numpy(dtype=np.float64, na_value=np.nan)
 
 
-def positions(keys: NDArray[Any], wanted: NDArray[Any]) -> Integers:
-    """Where each wanted value first is among the keys, or -1."""
+def positions(keys: Floats, wanted: Floats) -> Integers:
+    """Where each wanted whole number is among the keys, or -1."""
     if not len(keys):
         return np.full(len(wanted), -1)
+    least, span = keys.min(), np.ptp(keys) + 1
+    if span <= 8 * (len(keys) + len(wanted)):  # the usual case, and many times faster
+        places = np.full(int(span) + 1, -1)
+        places[(keys - least).astype(np.int64)] = np.arange(len(keys))
+        offsets = np.fmin(np.fmax(wanted - least, -1), span)
+        found: Integers = places[offsets.astype(np.int64)]
+        return found
     order = np.argsort(keys, kind="stable")
     found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
     return np.where(keys[found] == wanted, found, -1)
 
 
-def groups(keys: Integers) -> dict[int, Integers]:
+def groups(keys: NDArray[np.integer[Any]]) -> dict[int, Integers]:
     """The rows of each distinct key, in their order."""
     order = np.argsort(keys, kind="stable")
     cuts = np.flatnonzero(np.diff(keys[order])) + 1
@@ -72,8 +78,8 @@ def groups(keys: Integers) -> dict[int, Integers]:
 
 def sums(keys: Integers, values: Floats, size: int) -> Floats:
     """The total of the known values for each key below `size`. The key -1 is left out."""
-    known = np.where(np.isnan(values), 0.0, values)
-    return np.bincount(keys + 1, known, size + 1)[1:].astype(np.float64)
+    totals = np.bincount(keys + 1, values, size + 1)[1:].astype(np.float64)
+    return sums(keys, np.nan_to_num(values), size) if np.isnan(totals).any() else totals
 
 
 def total(values: Floats) -> float:

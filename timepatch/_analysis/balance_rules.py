@@ -11,8 +11,9 @@ from timepatch._analysis.breakdown import fetch_cpu, wait_name
 from timepatch._analysis.calls import COMPUTING
 from timepatch._analysis.findings import Finding, Lead, gain
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.model import Change, Model
+from timepatch._analysis.model import Model
 from timepatch._analysis.units import count, percent, seconds
+from timepatch._analysis.workload import Change, faster
 
 _WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _STARVED = 0.15  # the share of a step spent waiting for loading
@@ -64,12 +65,12 @@ def compute_bound(model: Model) -> Lead | None:
     if loop.workers and _starved_share(loop) >= _STARVED:
         return None  # the workers set the pace, however much of the step the model fills
     name, cost = next(iter(costs.items()))
-    saving = model.saving(model.faster(loop.calls.named(name)))
+    saving = model.saving(faster(loop.calls.named(name)))
     message = (
         f"{name} costs the most, {seconds(cost)} a step{_directions(loop, name)}. "
         f"Making it twice as fast would {gain(saving)}."
     )
-    if loop.loader and model.knows_fetches:
+    if loop.batches_per_step and model.knows_fetches:
         free = model.saving(Change(loading=0.0, transfer=0.0))
         if loop.workers:
             busy = percent(min(_pace(loop) / loop.step_time, 1.0))
@@ -92,7 +93,7 @@ def both_bound(model: Model) -> Lead | None:
         return None
     read, spent = _costliest_loading(loop)
     layer = next(iter(loop.costs(_computing(loop))))
-    faster_model = model.faster(_computing(loop))
+    faster_model = faster(_computing(loop))
     together = model.saving(Change(calls=faster_model.calls, loading=0.5))
     message = (
         f"The workers deliver a step's data every {seconds(_pace(loop))} (most of all "
@@ -120,7 +121,7 @@ def accelerator_unused(model: Model) -> Lead | None:
     there = f"{device} ({kind})" if kind else device
     name = next(iter(loop.calls.by_name(loop.calls.table["duration"], placed)), device)
     spent = sum(loop.costs(_computing(loop)).values())
-    saving = model.saving(model.faster(_computing(loop), 0.0))
+    saving = model.saving(faster(_computing(loop), 0.0))
     message = (
         f"{name} runs on the CPU, for {seconds(spent)} a step, while {there} is there unused. "
         f"Move the model and each batch with .to({device!r}). That can save at most "
@@ -164,7 +165,7 @@ def _costliest_loading(loop: Loop) -> tuple[str, float]:
 
 def _loading_faster(model: Model, name: str, spent: float) -> Change:
     loop = model.loop
-    return model.faster(loop.loading & loop.calls.named(name)) if spent else Change(loading=0.5)
+    return faster(loop.loading & loop.calls.named(name)) if spent else Change(loading=0.5)
 
 
 def _nature(loop: Loop) -> str:

@@ -23,6 +23,7 @@ class Calls:
         self.name = table.codes("name")
         order = np.array([*map(STAGES.index, table.labels("stage")), STAGES.index("call")])
         self.stage: Integers = order[table.codes("stage")]
+        self._stage_byte = self.stage.astype(np.int8)
         self.in_worker: Flags = ~np.isnan(table["worker"])
         self.parent = positions(table["id"], table["parent"])
 
@@ -30,7 +31,9 @@ class Calls:
         return len(self.table)
 
     def in_stage(self, *stages: str) -> Flags:
-        chosen: Flags = np.isin(STAGES, stages)[self.stage]
+        chosen = np.zeros(len(self), dtype=bool)
+        for stage in set(stages).intersection(STAGES):
+            chosen |= self._stage_byte == STAGES.index(stage)
         return chosen
 
     def named(self, *names: str) -> Flags:
@@ -51,7 +54,7 @@ class Calls:
             climbing = np.flatnonzero(above >= 0)
             depth[climbing] += depth[above[climbing]]
             above[climbing] = above[above[climbing]]
-        return list(groups(depth).values())
+        return list(groups(depth.astype(np.min_scalar_type(depth.max(initial=0)))).values())
 
     def with_children(self, chosen: Flags) -> Flags:
         chosen = chosen.copy()
@@ -80,9 +83,9 @@ class Calls:
     @cached_property
     def device_self(self) -> Floats:
         """Time on an accelerator's clock, less the children's. NaN where there is none."""
+        if np.isnan(self.table["device_time"]).all():
+            return self.table["device_time"]
         whole = np.where(self.in_stage("sync"), np.nan, self.table["device_time"])
-        if np.isnan(whole).all():
-            return whole
         inner, carried = np.zeros(len(self)), np.nan_to_num(whole)
         for rows in reversed(self.levels[1:]):
             # A call with no device time of its own passes its children's on up.

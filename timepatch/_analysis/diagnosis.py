@@ -168,10 +168,9 @@ def _bottleneck(loop: Loop) -> str | None:
     return max(spent, key=spent.__getitem__, default=None)
 
 
-def _stepless(recording: Recording, rank: int | None) -> Calls:
-    table = Table.of(recording.calls)
-    chosen = np.isnan(table["step"]) & (table["consumed"] != 0)
-    return Calls(table.take(chosen if rank is None else chosen & (table["rank"] == rank)))
+def _stepless(recording: Recording, rank: int) -> Calls:
+    table = Table.of(recording.calls[recording.calls["step"].isna()])
+    return Calls(table.take((table["consumed"] != 0) & (np.fmax(table["rank"], 0) == rank)))
 
 
 def _totals(calls: Calls) -> tuple[Node, ...]:

@@ -9,8 +9,9 @@ import numpy as np
 from timepatch._analysis.arrays import mean, median, ratio, total
 from timepatch._analysis.breakdown import epoch_time
 from timepatch._analysis.findings import Finding, Lead, gain
-from timepatch._analysis.model import Change, Model
+from timepatch._analysis.model import Model
 from timepatch._analysis.units import count, figure, listed, percent, seconds
+from timepatch._analysis.workload import Change, faster
 
 
 def slow_sample(model: Model) -> Lead | None:
@@ -36,7 +37,7 @@ def slow_sample(model: Model) -> Lead | None:
     inside[worst_first] = True
     inside = calls.with_children(inside)
     name = next(iter(calls.by_name(loop.self_time, inside)))
-    saving = model.saving(model.faster(inside, usual / mean(took[slow])))
+    saving = model.saving(faster(inside, usual / mean(took[slow])))
     which = f"{'Sample' if len(indices) == 1 else 'Samples'} {listed(indices)}"
     message = (
         f"{which} took {'' if slow.sum() == 1 else 'up to '}{seconds(took[slow].max())} to load, "

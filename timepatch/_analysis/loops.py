@@ -92,7 +92,8 @@ class Loop:
         return sums(self.step_of_batch, values, len(self.steps))
 
     def of_calls(self, values: Floats, among: Flags) -> Floats:
-        return sums(self.step_of_call[among], values[among], len(self.steps))
+        rows = np.flatnonzero(among)
+        return sums(self.step_of_call[rows], values[rows], len(self.steps))
 
     @cached_property
     def durations(self) -> Floats:
@@ -183,8 +184,13 @@ class Loop:
         return self.per_step(self.of_batches(self.batches["wait_time"] - self.waits.startup))
 
     @cached_property
+    def on_device(self) -> Floats:
+        measured = ~np.isnan(self.calls.device_self)
+        return self.of_calls(self.calls.device_self, measured & ~self.calls.in_worker)
+
+    @property
     def device_time(self) -> float:
-        return self.per_step(self.of_calls(self.calls.device_self, ~self.calls.in_worker))
+        return self.per_step(self.on_device)
 
     @cached_property
     def exposed_wait(self) -> float:
@@ -228,7 +234,8 @@ def find_loops(recording: Recording) -> list[Loop]:
     steps = steps.take(~np.isnan(steps["duration"]))
     calls, loaders = Table.of(recording.calls), steps.labels("loader")
     key_of_step = _loop_keys(steps, loaders)
-    row = positions(_step_keys(steps), _step_keys(calls))
+    ranks = max(np.fmax.reduce(table["rank"], initial=0) for table in (steps, calls)) + 1
+    row = positions(_step_keys(steps, ranks), _step_keys(calls, ranks))
     calls_of = groups(np.append(key_of_step, -1)[row])
 
     batches, epochs = Table.of(recording.batches), Table.of(recording.epochs)
@@ -260,9 +267,10 @@ def _loop_keys(table: Table, loaders: list[str]) -> Integers:
     """Tables have categories of their own, so loaders are matched by name."""
     codes = {name: code for code, name in enumerate(loaders, 1)}
     shared = np.array([*(codes.get(name, 0) for name in table.labels("loader")), 0])
-    keys: Integers = shared[table.codes("loader")]
-    return keys + np.maximum(table.codes("rank"), 0) * (len(loaders) + 1)
+    ranks = np.maximum(table.codes("rank"), 0)
+    keys: Integers = ranks * (len(loaders) + 1) + shared[table.codes("loader")]
+    return keys
 
 
-def _step_keys(table: Table) -> Floats:
-    return np.nan_to_num(table["rank"]) * 2.0**36 + table["step"]
+def _step_keys(table: Table, ranks: float) -> Floats:
+    return table["step"] * ranks + np.fmax(table["rank"], 0)

@@ -11,6 +11,7 @@ from timepatch._analysis.findings import Finding, Lead, gain
 from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.model import Model
 from timepatch._analysis.units import listed, percent, seconds
+from timepatch._analysis.workload import faster
 
 _QUEUED_EARLIER = (
     "On an accelerator, a call that waits may be paying for work queued earlier, by another "
@@ -63,7 +64,7 @@ def sync_point(model: Model) -> Lead | None:
     message += f"step ({percent(share)}){f', in {often} calls' if often > 1 else ''}. "
     explained = ratio(total(calls.blocked[syncs]), sum(spent.values()))
     if explained >= 0.7:
-        saving = model.saving(model.faster(calls.in_stage("sync"), 0.0))
+        saving = model.saving(faster(calls.in_stage("sync"), 0.0))
         message += (
             "That pays for work queued earlier, which is charged to the layers that queued it. "
             f"Reading values back less often would {gain(saving)}."
@@ -86,7 +87,7 @@ def slow_copy(model: Model) -> Lead | None:
     share = ratio(sum(costs.values()), loop.step_time)
     if not share >= 0.2 or not loop.accelerators:
         return None
-    name, saving = next(iter(costs)), model.saving(model.faster(copies))
+    name, saving = next(iter(costs)), model.saving(faster(copies))
     pin = "" if loop.settings.get("pin_memory") else "pin_memory=True and "
     message = (
         f"Copying to the device in {name} takes {seconds(sum(costs.values()))} a step "

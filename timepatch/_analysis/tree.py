@@ -34,6 +34,8 @@ class Node:
 
 def grow(calls: Calls, self_time: Floats, among: Flags, divisor: float) -> tuple[Node, ...]:
     """The outermost nodes, in pipeline order. Recursion is folded into the outer call."""
+    if not among.any():
+        return ()
     kinds = max(len(calls.names), 1) * len(STAGES)
     kind = calls.name * len(STAGES) + calls.stage
     node = np.full(len(calls), -1)
@@ -50,8 +52,9 @@ def grow(calls: Calls, self_time: Floats, among: Flags, divisor: float) -> tuple
 
     size = len(paths)
     own = sums(node, self_time, size) / divisor
-    on_device = sums(node, calls.device_self, size) / divisor
-    measured = np.bincount(node[~np.isnan(calls.device_self)] + 1, minlength=size + 1)[1:]
+    timed = np.flatnonzero(~np.isnan(calls.device_self))
+    on_device = sums(node[timed], calls.device_self[timed], size) / divisor
+    measured = np.bincount(node[timed] + 1, minlength=size + 1)[1:]
     counts = np.bincount(node + 1, minlength=size + 1)[1:] / divisor
     children: list[list[Node]] = [[] for _ in range(size + 1)]
     for key, number in reversed(paths.items()):  # children were numbered after their parents
@@ -71,7 +74,8 @@ def grow(calls: Calls, self_time: Floats, among: Flags, divisor: float) -> tuple
             children=inner,
         )
         children[parent_slot].append(made)
-    return tuple(sorted(children[0][::-1], key=lambda root: STAGES.index(root.stage or "call")))
+    roots = children[0][::-1]  # in order of first call, which the sort keeps within a stage
+    return tuple(sorted(roots, key=lambda root: STAGES.index(root.stage or "call")))
 
 
 def with_parts(nodes: Iterable[Node], name: str, parts: tuple[Node, ...]) -> tuple[Node, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from timepatch._analysis.arrays import Floats, Table, mean, median
+from timepatch._analysis.arrays import Floats, Integers, Table, median
 
 # Workers drift apart by chance, so a batch blocks others only if it took this many medians.
 _SLOW_BATCH = 1.5
@@ -16,7 +16,7 @@ _SLOW_BATCH = 1.5
 class Waits:
     """Seconds for each batch. With workers, the first five add up to its wait."""
 
-    startup: Floats  # what an epoch's first batch took beyond the usual wait
+    startup: Floats  # what an epoch's first batch took beyond the steady state
     starved: Floats  # the workers had nothing ready
     blocked: Floats  # a slow batch held up finished ones
     transfer: Floats  # it was finished, and on its way between the processes
@@ -53,23 +53,31 @@ def split_waits(batches: Table, workers: int) -> Waits:
     )
 
 
-def usual_first_wait(waits: Floats, numbers: Floats, workers: int) -> float:
-    """The wait for the first batch of a later round: workers that start together end together."""
-    return float(np.nan_to_num(mean(waits[(numbers > 0) & (numbers % workers == 0)])))
+def startup_in(waits: Floats, arrivals: Integers, workers: int) -> Floats:
+    """The part of each epoch's first wait that makes its first round longer than later ones.
+
+    A round is a batch from each worker. Leaving out all of the first wait would make the rest of
+    that round look free. `arrivals` count the batches of each epoch, from 0.
+    """
+    opens = (arrivals % workers == 0) | (np.diff(arrivals, prepend=-2) != 1)
+    round_of = np.cumsum(opens) - 1
+    waited, size = np.bincount(round_of, waits), np.bincount(round_of)
+    later = (arrivals[opens] > 0) & (arrivals[opens] % workers == 0)
+    whole = later & (size == workers)
+    usual = np.nan_to_num(median(waited[whole if whole.any() else later].astype(np.float64)))
+    return np.where(arrivals == 0, np.clip(waited[round_of] - usual, 0.0, waits), 0.0)
 
 
 def _startup(batches: Table, workers: int) -> Floats:
     wait, epoch = batches["wait_time"], batches.codes("epoch")
-    waited = np.flatnonzero(~np.isnan(wait))
-    waited = waited[np.lexsort((batches["wait_start"][waited], epoch[waited]))]
-    _, firsts, counts = np.unique(epoch[waited], return_index=True, return_counts=True)
-    # Out of order, any worker's first batch may open the epoch. Timing may also begin midway.
-    began_at = np.minimum.reduceat(batches["batch"][waited], firsts) if len(firsts) else firsts
-    arrival = np.arange(len(waited)) + np.repeat(began_at - firsts, counts)
-    opening = waited[arrival == 0]
-    startup = np.zeros(len(batches))
-    usual = usual_first_wait(wait[waited], arrival.astype(np.float64), workers)
-    startup[opening] = np.maximum(wait[opening] - usual, 0.0)
+    startup, waited = np.zeros(len(batches)), np.flatnonzero(~np.isnan(wait))
+    if len(waited):
+        waited = waited[np.lexsort((batches["wait_start"][waited], epoch[waited]))]
+        _, firsts, counts = np.unique(epoch[waited], return_index=True, return_counts=True)
+        # Out of order, any worker's first batch may open the epoch. Timing may also begin midway.
+        began_at = np.minimum.reduceat(batches.codes("batch")[waited], firsts)
+        arrivals = np.arange(len(waited)) + np.repeat(began_at - firsts, counts)
+        startup[waited] = startup_in(wait[waited], arrivals, workers)
     return startup
 
 

@@ -13,8 +13,9 @@ import numpy as np
 from timepatch._analysis import units
 from timepatch._analysis.arrays import ratio
 from timepatch._analysis.loops import Loop, find_loops
-from timepatch._analysis.model import Change, Model
+from timepatch._analysis.model import Model
 from timepatch._analysis.ranks import slowest_rank
+from timepatch._analysis.workload import Change
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables.schema import Recording
 
