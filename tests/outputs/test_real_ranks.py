@@ -1,0 +1,107 @@
+"""Real DistributedDataParallel over gloo on the loopback interface, with rank 1's reads slowed."""
+
+import sys
+
+import pytest
+import torch
+from commands import TIMEPATCH, finished, write
+
+import timepatch
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not torch.distributed.is_gloo_available(), reason="needs gloo"
+)
+
+TRAINING = """
+import hashlib, os, pathlib, sys, time
+import torch
+import torch.distributed as dist
+
+class Shards(torch.utils.data.Dataset):
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        time.sleep(0.04 if dist.get_rank() == 1 else 0)
+        return torch.randn(8, generator=torch.Generator().manual_seed(index))
+
+def train():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    sampler = torch.utils.data.DistributedSampler(Shards())
+    gradients = hashlib.sha256()
+    for x in torch.utils.data.DataLoader(Shards(), 3, sampler=sampler):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        for parameter in model.parameters():
+            gradients.update(parameter.grad.numpy().tobytes())
+        optimizer.step()
+    return gradients.hexdigest()
+
+def leave(gradients):
+    collectives = dist.group.WORLD._get_sequence_number_for_group()
+    pathlib.Path(f"{sys.argv[1]}-{dist.get_rank()}.txt").write_text(f"{gradients} {collectives}")
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+UNEDITED = """
+dist.init_process_group("gloo")
+leave(train())
+"""
+SPAWNING_WITH_PROFILE = """
+def main(rank):
+    import timepatch
+
+    store = pathlib.Path("store").absolute().as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    with timepatch.profile() as run:
+        gradients = train()
+    leave(gradients)
+    run.save("inside.parquet")
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
+"""
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+)
+
+
+def launch(folder, *command):
+    done = finished(folder, *command, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
+    assert "TimepatchWarning" not in done.stderr
+    return done
+
+
+def assert_rank_1_is_blamed(run):
+    assert run.steps().groupby("rank").size().to_dict() == {0: 16, 1: 16}
+    (finding,) = (one for one in run.report().findings if one.code == "rank_straggler")
+    assert "rank 1" in finding.message.lower()
+    assert "Shards.__getitem__" in finding.message
+
+
+def test_ranks_are_timed_unchanged_and_the_slow_one_is_named(tmp_path):
+    write(tmp_path / "train.py", TRAINING, UNEDITED)
+    write(tmp_path / "spawning.py", TRAINING, SPAWNING_WITH_PROFILE)
+    launch(tmp_path, *TORCHRUN, "train.py", "untimed")
+    timing = ("-m", "timepatch", "run", "-o", "run-{rank}.parquet")
+    timed = launch(tmp_path, *TORCHRUN, *timing, "train.py", "timed")
+    launch(tmp_path, sys.executable, "spawning.py", "inside")
+
+    outcomes = [path.read_text() for path in tmp_path.glob("*.txt")]
+    assert len(outcomes) == 6
+    assert len(set(outcomes)) == 1, "gradients and the number of collectives must not change"
+    assert int(outcomes[0].split()[1]) >= 16
+
+    first = timepatch.load(tmp_path / "run-0.parquet")
+    assert timed.stdout.strip() == str(first.report()).strip()
+    assert "missing" in timed.stdout
+    assert_rank_1_is_blamed(timepatch.load(tmp_path / "run-{rank}.parquet"))
+    assert_rank_1_is_blamed(timepatch.load(*tmp_path.glob("inside*.parquet")))
+    merged = finished(tmp_path, *TIMEPATCH, "report", "run-0.parquet", "run-1.parquet")
+    assert "rank 1" in merged.stdout.lower()
+    assert "missing" not in merged.stdout

@@ -1,0 +1,248 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from commands import JOB, TIMEPATCH, finished, started, write
+
+import timepatch
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+
+RUN = (*TIMEPATCH, "run")
+SAVING = (*RUN, "-o", "run.parquet")
+SHOW_SURROUNDINGS = """
+    import atexit, sys
+
+    def annotated(x: int): ...
+
+    print(sorted(globals()), __name__, __file__, __package__, __cached__, type(__builtins__))
+    print(type(__loader__).__name__, __spec__ and __spec__.name, annotated.__annotations__)
+    print(sys.argv, sys.path, sys.modules.keys() & {"torch", "numpy", "pandas"})
+    atexit.register(lambda: print(sys.modules["__main__"].annotated is annotated))
+"""
+
+
+def steps_saved(folder):
+    return len(timepatch.load(folder / "run.parquet").steps())
+
+
+def wait_until_ready(process):
+    assert process.stdout.readline() == "ready\n", process.stderr.read()
+
+
+@pytest.mark.parametrize(
+    "program", [["my app/été.py"], ["./link.py"], ["-m", "pkg.train"], ["-m", "pkg"], ["pkg"]]
+)
+@pytest.mark.parametrize("entry", [TIMEPATCH, [Path(sys.executable).with_name("timepatch")]])
+def test_the_script_sees_what_it_would_under_python(tmp_path, entry, program):
+    for name in ("my app/été.py", "pkg/train.py", "pkg/__main__.py"):
+        write(tmp_path / name, SHOW_SURROUNDINGS)
+    write(tmp_path / "pkg/__init__.py", "import sys; print(sys.argv)")
+    (tmp_path / "link.py").symlink_to("my app/été.py")
+    command = [*program, "--", "-o", "x", "--s", "--steps", "3", "-m", "--help", "a b", ""]
+    plain = finished(tmp_path, sys.executable, *command)
+    timed = finished(tmp_path, *entry, "run", *command)
+    assert (timed.returncode, plain.returncode) == (0, 0)
+    assert timed.stdout == plain.stdout
+    assert "did not import torch" in timed.stderr
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "import sys; sys.exit(7)",
+        "import sys; sys.exit('no data')",
+        "def fail():\n    raise ValueError('[red]bad')\nfail()",
+        "raise KeyboardInterrupt",
+        "def broken(:",
+        "import sys; sys.excepthook = lambda *a: print('own hook', a[2].tb_lineno); 1 / 0",
+        "import os, signal, time; os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)",
+    ],
+)
+def test_the_exit_status_and_traceback_are_those_of_python(tmp_path, ending):
+    write(tmp_path / "train.py", ending)
+    plain = finished(tmp_path, sys.executable, "train.py")
+    timed = finished(tmp_path, *RUN, "train.py")
+    assert timed.returncode == plain.returncode != 0
+    assert timed.stdout == plain.stdout
+    remark, _, rest = timed.stderr.partition("\n")
+    assert remark.startswith("timepatch: nothing was timed")
+    assert rest == plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.py"], "no script 'absent.py'"),
+        (["-o", "absent/run.parquet", "train.py"], "no folder"),
+        (["-o", ".", "train.py"], "is a folder"),
+        (["-o", "train.py", "train.py"], "names a script"),
+        (["--steps", "0", "train.py"], "1 or more"),
+        (["--skip", "x", "train.py"], "whole number"),
+        ([], "name a script"),
+    ],
+)
+def test_a_mistake_is_named_before_the_script_runs(tmp_path, arguments, cause):
+    write(tmp_path / "train.py", "print('ran')")
+    done = finished(tmp_path, *RUN, *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr.splitlines()[-1]
+
+
+def test_an_unedited_script_with_spawned_workers_is_timed(tmp_path):
+    preamble = "import os; os.environ['OMP_NUM_THREADS'] = '2'\n"
+    main = """
+        if __name__ == "__main__":
+            os.chdir("elsewhere")
+            train(num_workers=1, multiprocessing_context="spawn")
+    """
+    write(tmp_path / "train.py", preamble, JOB, main)
+    write(tmp_path / "pandas.py", "raise ImportError('a file that only shares the name')")
+    (tmp_path / "elsewhere").mkdir()
+    command = [Path(sys.executable).with_name("timepatch"), "run", "-o", "run.parquet"]
+    done = finished(tmp_path, *command, "--skip", "2", "--steps", "3", "--depth", "0", "train.py")
+    assert done.returncode == 0, done.stderr
+    run = timepatch.load(tmp_path / "run.parquet")
+    assert done.stdout.strip() == str(run.report()).strip()
+    assert run.steps()["step"].tolist() == [2, 3, 4]
+    used = run.to_dataframe().query("name == 'Numbers.__getitem__' and consumed")
+    assert used["sample_index"].tolist() == list(range(4, 10))
+    assert used["worker"].notna().all()
+    assert run.environment["threads"]["torch"] == min(2, run.environment["cores"]["logical"])
+
+
+def test_the_recording_is_saved_after_an_exception(tmp_path):
+    write(tmp_path / "train.py", JOB, "train(lambda step: 1 / (2 - step))")
+    done = finished(tmp_path, *SAVING, "-m", "train")
+    assert done.returncode == 1
+    assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
+    assert steps_saved(tmp_path) == 3
+
+
+PAUSE_IN_THIRD_STEP = """
+    def pause(step):
+        if step == 2:
+            print("ready", flush=True)
+            time.sleep(200)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_recording_is_saved_when_the_whole_job_is_signalled(tmp_path, number):
+    main = """
+        try:
+            train(pause, num_workers=2)
+        finally:
+            print("cleaned up")
+    """
+    write(tmp_path / "train.py", JOB, PAUSE_IN_THIRD_STEP, main)
+    with started(tmp_path, *SAVING, "train.py") as process:
+        wait_until_ready(process)
+        os.killpg(process.pid, number)
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == -number, err
+    assert ("cleaned up" in out) == (number == signal.SIGINT)
+    assert err.count("timepatch: saved") == 1
+    run = timepatch.load(tmp_path / "run.parquet")
+    assert len(run.steps()) == 3
+    assert len(run.to_dataframe().query("stage == 'dataset' and consumed")) == 6
+
+
+def test_sigterm_saves_while_the_main_thread_is_stuck_outside_python(tmp_path):
+    main = """
+        def hang(step):
+            if step == 2:
+                print("ready", flush=True)
+                torch.futures.Future().wait()
+
+        train(hang)
+    """
+    write(tmp_path / "train.py", JOB, main)
+    with started(tmp_path, *SAVING, "train.py") as process:
+        wait_until_ready(process)
+        process.terminate()
+        assert process.wait(120) == -signal.SIGTERM
+    assert steps_saved(tmp_path) == 3
+
+
+def test_a_scripts_own_sigterm_handler_decides_even_if_it_calls_the_previous_one(tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import os, signal, time
+
+        def note(*arguments):
+            print("noted")
+            if callable(previous):
+                previous(*arguments)
+
+        previous = signal.signal(signal.SIGTERM, note)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+        print("went on")
+        """,
+    )
+    done = finished(tmp_path, *RUN, "train.py")
+    assert (done.returncode, done.stdout) == (0, "noted\nwent on\n")
+
+
+def test_forked_children_die_as_usual_and_never_report(tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import os, signal, sys, time
+
+        statuses = set()
+        for _ in range(30):
+            if not (child := os.fork()):
+                time.sleep(100)
+            os.kill(child, signal.SIGTERM)
+            statuses.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        if not os.fork():
+            sys.exit(3)
+        print(statuses, os.waitstatus_to_exitcode(os.wait()[1]))
+        """,
+    )
+    done = finished(tmp_path, *RUN, "train.py")
+    assert (done.returncode, done.stdout) == (0, "{-15} 3\n")
+    assert done.stderr.count("timepatch:") == 1
+
+
+def test_training_in_a_thread_that_outlives_the_script_is_recorded(tmp_path):
+    main = """
+        import threading
+
+        def later():
+            threading.main_thread().join()
+            train()
+
+        threading.Thread(target=later).start()
+    """
+    write(tmp_path / "train.py", JOB, main)
+    done = finished(tmp_path, *SAVING, "train.py")
+    assert "Warning" not in done.stderr
+    assert done.stdout
+    assert steps_saved(tmp_path) == 8
+
+
+def test_a_recording_that_cannot_be_saved_where_asked_is_kept_elsewhere(tmp_path):
+    write(tmp_path / "train.py", JOB, "train(); os.rmdir('out'); sys.exit(5)")
+    for name in ("out", "spare"):
+        (tmp_path / name).mkdir()
+    done = finished(
+        tmp_path, *RUN, "-o", "out/run.parquet", "train.py", TMPDIR=str(tmp_path / "spare")
+    )
+    (kept,) = tmp_path.glob("spare/*/run.parquet")
+    assert done.returncode == 5
+    assert "no folder" in done.stderr
+    assert f"saved '{kept}'" in done.stderr
+    assert steps_saved(kept.parent) == 8
+
+
+def test_an_earlier_file_never_passes_for_a_run_that_timed_nothing(tmp_path):
+    write(tmp_path / "train.py", "print('no torch here')")
+    write(tmp_path / "run.parquet", "from an earlier run")
+    assert finished(tmp_path, *SAVING, "train.py").returncode == 0
+    assert steps_saved(tmp_path) == 0
