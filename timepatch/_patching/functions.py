@@ -1,0 +1,93 @@
+"""Redirect a function object itself, so that every existing reference to it is seen.
+
+A loss or a transform is often a plain function held in a local variable, where no attribute
+leads to it. Its code is swapped for a stub with the same signature; its identity, and so its
+pickles, stay as they were.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from timepatch._patching.patches import Patch
+
+# Stubs import this table, since a function's globals are its author's and TorchDynamo
+# refuses a callable among its constants.
+destinations: dict[str, Callable[..., Any]] = {}
+
+_KEY = "<key>"
+_IDENTIFYING = ("co_name", "co_qualname", "co_filename", "co_firstlineno")
+_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def can_redirect(function: object) -> bool:
+    return type(function) is FunctionType and not function.__code__.co_flags & _LAZY
+
+
+class FunctionPatch(Patch):
+    """Send calls of `function` to `wrap(copy of the original)`."""
+
+    def __init__(self, function: FunctionType, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+        super().__init__(function, "__code__", self._stub_for)
+        self._wrap = wrap
+        self._key = ""
+
+    def _stub_for(self, code: CodeType) -> CodeType:
+        function = self.owner
+        twin = FunctionType(code, function.__globals__, closure=function.__closure__)
+        twin.__qualname__ = function.__qualname__
+        self._key = f"{id(function)}/{len(self.beneath())}"
+        destinations[self._key] = self._wrap(twin)
+        stub = _stub(_parameters(code), code.co_freevars)
+        names: dict[str, Any] = {
+            name: getattr(code, name) for name in _IDENTIFYING if hasattr(code, name)
+        }
+        return stub.replace(
+            co_consts=tuple(self._key if value == _KEY else value for value in stub.co_consts),
+            **names,
+        )
+
+    def _read(self) -> Any:
+        return self.owner.__code__
+
+    def _write(self, value: Any) -> None:
+        self.owner.__code__ = value
+        if value is self._original:
+            # Another thread may be inside the stub just now: leave it a way to the function.
+            key, table = self._key, destinations
+            table[key] = weakref.proxy(self.owner, lambda _: table.pop(key, None))
+
+
+def _parameters(code: CodeType) -> tuple[str, str]:
+    """The code's parameter list, and the argument list that passes all of it on."""
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    double_star = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    declared = [*positional, *(star or ["*"] * bool(keywords)), *keywords, *double_star]
+    if code.co_posonlyargcount:
+        declared.insert(code.co_posonlyargcount, "/")
+    passed = [*positional, *star, *(f"{name}={name}" for name in keywords), *double_star]
+    return ", ".join(declared), ", ".join(passed)
+
+
+@functools.lru_cache(maxsize=256)
+def _stub(parameters: tuple[str, str], free_variables: tuple[str, ...]) -> CodeType:
+    declared, passed = parameters
+    free = ", ".join(free_variables)
+    source = (  # the stub is one line, so that a traceback points at the function's own `def`
+        f"def enclosing({free}):\n"
+        f" def stub({declared}): {f'nonlocal {free}; ' if free else ''}"
+        f"from {__name__} import destinations as _timepatch; "
+        f"return _timepatch[{_KEY!r}]({passed})"
+    )
+    code = compile(source, "<timepatch>", "exec")
+    for _ in ("enclosing", "stub"):
+        code = next(value for value in code.co_consts if isinstance(value, CodeType))
+    return code

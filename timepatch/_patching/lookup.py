@@ -1,0 +1,108 @@
+"""Find where a callable attribute lives, or say why it cannot be patched."""
+
+from __future__ import annotations
+
+import difflib
+import enum
+import functools
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from timepatch._patching.functions import can_redirect
+from timepatch._patching.patches import ABSENT
+from timepatch._patching.views import is_data_descriptor, undressed
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Kind(enum.Enum):
+    CLASS_ATTRIBUTE = enum.auto()  # a method of any kind, or a property
+    INSTANCE_ATTRIBUTE = enum.auto()  # `self.transform = ...`, seen through the class
+    FUNCTION = enum.auto()  # a function object, wherever it is called from
+    NAMESPACE_ENTRY = enum.auto()  # held by a module, or by an instance of a built-in type
+
+
+class Place(NamedTuple):
+    kind: Kind
+    owner: Any
+    name: str
+
+
+def describe(target: Any) -> str:
+    if isinstance(target, ModuleType):
+        return f"module {target.__name__}"
+    if isinstance(target, type):
+        return f"class {target.__name__}"
+    return f"this {type(target).__name__}"
+
+
+def is_patchable(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def defining_class(cls: type, name: str) -> type | None:
+    return next((base for base in cls.__mro__ if name in vars(base)), None)
+
+
+def locate(target: Any, name: str) -> Place:
+    """The place to patch so as to see calls of `target.name`."""
+    if not isinstance(name, str):
+        raise TypeError(f"the method's name must be a string, such as 'forward', not {name!r}")
+    if name == "__call__" and can_redirect(target):
+        return Place(Kind.FUNCTION, target, name)
+    if isinstance(target, ModuleType):
+        value = _callable_value(target, name)
+        if can_redirect(value):
+            return Place(Kind.FUNCTION, value, name)
+        _refuse_class(target, name, value)
+        return Place(Kind.NAMESPACE_ENTRY, target, name)
+    is_class = isinstance(target, type) and defining_class(target, name) is not None
+    cls: type = target if is_class else type(target)
+    owner = defining_class(cls, name)
+    found = ABSENT if owner is None else vars(owner)[name]
+    is_special = name.startswith("__") and name.endswith("__")
+    overridden = not (is_class or is_special) and name in getattr(target, "__dict__", ())
+    if isinstance(found, (property, functools.cached_property)):
+        overridden = False
+    elif is_class and isinstance(found, MemberDescriptorType):
+        pass  # a slot: only an instance can say what it holds
+    elif type(found) is not FunctionType or overridden:
+        _refuse_class(target, name, _callable_value(target, name))
+    if owner is None or (overridden and not is_data_descriptor(found)):
+        if is_patchable(cls):
+            return Place(Kind.INSTANCE_ATTRIBUTE, cls, name)
+        if overridden:
+            return Place(Kind.NAMESPACE_ENTRY, target, name)
+    # The defining class is patched, so that no subclass resolves the name differently.
+    for host in (owner, cls):
+        if host is not None and is_patchable(host):
+            return Place(Kind.CLASS_ATTRIBUTE, host, name)
+    raise TypeError(
+        f"cannot time {cls.__name__}.{name}: {cls.__name__} is a built-in type, which Python does "
+        "not let anyone patch. Time a subclass or the function that calls it, or use "
+        "`with recorder.span(name):`"
+    )
+
+
+def _callable_value(target: Any, name: str) -> Any:
+    try:
+        value = undressed(getattr(target, name))
+    except AttributeError:
+        known = [known for known in dir(target) if not known.startswith("time_of_")]
+        nearest = difflib.get_close_matches(name, known, n=1)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else "dir() lists what it has"
+        raise AttributeError(f"{describe(target)} has no attribute {name!r}; {advice}") from None
+    if not callable(value):
+        raise TypeError(
+            f"cannot time {name!r} of {describe(target)}: its value, of type "
+            f"{type(value).__name__}, is not callable. Name a method, property or function"
+        )
+    return value
+
+
+def _refuse_class(target: Any, name: str, value: Any) -> None:
+    if isinstance(value, type):
+        raise TypeError(
+            f"cannot time {name!r} of {describe(target)}: it is a class, and a stand-in would "
+            f"break type checks. Use time_method_class({value.__name__}, '__init__')"
+        )
