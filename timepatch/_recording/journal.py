@@ -1,0 +1,144 @@
+"""Where one process keeps its rows."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+
+from timepatch._faults import warn
+from timepatch._patching.interrupts import uninterrupted
+from timepatch._recording import clock
+from timepatch._recording.rows import ERROR_SHIFT, NO_KEY, ROW, Block, Note, pack
+
+_BLOCK_ROWS = 1 << 15
+_MOST_WORDS = 1 << 14
+
+
+class Journal:
+    """Hot paths extend `rows`, which is atomic, and call `spill` once it outgrows `room`."""
+
+    __slots__ = (
+        "_blocks",
+        "_kept",
+        "_lock",
+        "_notes",
+        "_words",
+        "closed_at",
+        "limit",
+        "on_spill",
+        "room",
+        "rows",
+        "truncated",
+    )
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.rows = bytearray()
+        self.closed_at: int | None = None
+        self.truncated = False
+        self.on_spill: Callable[[], None] | None = None
+        self._words: dict[str, int] = {"": 0}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Also for a forked child, which has its parent's rows and maybe a held lock."""
+        self._lock = threading.RLock()
+        self.rows.clear()
+        self._notes: list[Note] = []
+        self._blocks: list[Block] = []
+        self._kept = 0
+        self._make_room()
+
+    def write(self, head: int, start: int, end: int, key: int = NO_KEY) -> None:
+        self.rows.extend(pack(head, start, end, key, threading.get_ident()))
+        if len(self.rows) > self.room:
+            self.spill()
+
+    def note(self, note: Note) -> None:
+        if self.closed_at is None:
+            self._notes.append(note)
+
+    def word(self, text: str) -> int:
+        if text not in self._words:
+            with self._lock:
+                if len(self._words) >= _MOST_WORDS:
+                    return 0
+                self._words.setdefault(text, len(self._words))
+        return self._words[text]
+
+    def failure(self, error: BaseException) -> int:
+        """The bits that mark a row as having raised."""
+        return self.word(type(error).__name__) << ERROR_SHIFT
+
+    def spill(self) -> None:
+        with uninterrupted():
+            self._seal()
+        if self.on_spill is not None:
+            self.on_spill()
+
+    def add(self, block: Block) -> None:
+        """Keep a block, or as much of it as the limit allows."""
+        with self._lock:
+            if self.truncated:
+                return
+            free = (self.limit - self._kept) * ROW.size
+            if len(block.rows) > free:
+                self._truncate()
+                if block.pid != os.getpid():  # part of a worker's batch would look too quick
+                    return
+                self.closed_at = ROW.unpack_from(block.rows, max(free - ROW.size, 0))[2]
+                block = block._replace(rows=block.rows[:free])
+            self._blocks.append(block)
+            self._kept += len(block.rows) // ROW.size
+            self._make_room()
+
+    def blocks(self) -> list[Block]:
+        self._seal()
+        return self._blocks.copy()
+
+    def take(self) -> list[Block]:
+        """Hand over everything so far. It still counts toward the limit."""
+        with self._lock:
+            self._seal()
+            taken, self._blocks = self._blocks, []
+        return taken
+
+    def shed(self, keep: int) -> None:
+        """Forget the oldest rows, down to about `keep`. Notes stay."""
+        with self._lock:
+            if self._kept + len(self.rows) // ROW.size <= keep:
+                return
+            self._seal()
+            for position, block in enumerate(self._blocks):
+                if self._kept <= keep:
+                    break
+                self._kept -= len(block.rows) // ROW.size
+                self._blocks[position] = block._replace(rows=b"")
+            self._make_room()
+
+    def close(self) -> None:
+        with self._lock:
+            self._seal()
+            if self.closed_at is None:
+                self.closed_at = clock.now()
+            self.room = 0
+
+    def _seal(self) -> None:
+        with self._lock:
+            # Other threads go on appending, so cut by length instead of swapping buffers.
+            rows, notes = bytes(self.rows), self._notes.copy()
+            del self.rows[: len(rows)], self._notes[: len(notes)]
+            if self.closed_at is None and (rows or notes):
+                self.add(Block(os.getpid(), None, rows, notes, tuple(self._words)))
+
+    def _make_room(self) -> None:
+        self.room = min(_BLOCK_ROWS, self.limit - self._kept) * ROW.size
+
+    def _truncate(self) -> None:
+        self.truncated, self.closed_at = True, clock.now()
+        if self.on_spill is None:  # only the recorder's own process speaks
+            warn(
+                f"recording stopped at max_events={self.limit:,}; the program goes on. "
+                "Raise max_events, or time less with `depth` or `steps`"
+            )

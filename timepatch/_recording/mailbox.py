@@ -1,0 +1,201 @@
+"""A list in a `multiprocessing` manager, through which other processes send their rows.
+
+We speak the manager's protocol on connections of our own instead of through its proxies. A proxy
+shares its connection with the user's, never times out, and keeps the list alive in forked children.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import secrets
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from multiprocessing import connection
+from multiprocessing.managers import BaseManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from timepatch._faults import warn
+from timepatch._patching.interrupts import uninterrupted
+from timepatch._recording.rows import Block
+
+PATIENCE = 10  # seconds; a manager that hangs must not hang the training
+_SERVER = Path(__file__).with_name("server.py")
+
+
+class Address(NamedTuple):
+    location: Any
+    key: bytes
+    list_id: str = ""
+
+
+class Line:
+    """One process's connection to the list. Any failure is a ConnectionError, and final."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._connection: Any = None
+        self._lock = threading.RLock()
+
+    def post(self, blocks: list[Block]) -> None:
+        # Pickled here, since the manager can't import our classes.
+        self.call("append", pickle.dumps(blocks, pickle.HIGHEST_PROTOCOL))
+
+    def call(self, method: str, *args: Any) -> Any:
+        with self._lock:
+            try:
+                if self._connection is None:
+                    self._connection = _connect(self.address)
+                    _exchange(self._connection, None, "accept_connection", "timepatch")
+                return _exchange(self._connection, self.address.list_id, method, *args)
+            except BaseException as error:
+                self.close()  # after Ctrl-C too, or every later reply would be one behind
+                if isinstance(error, Exception):
+                    raise ConnectionError(f"{type(error).__name__}: {error}") from error
+                raise
+
+    def close(self) -> None:
+        opened, self._connection = self._connection, None
+        if opened is not None:
+            opened.close()
+
+
+class Mailbox:
+    """The recorder's end. Nothing is started until another process needs an address."""
+
+    def __init__(self, manager: BaseManager | None) -> None:
+        self._manager = manager
+        self._process: subprocess.Popen[bytes] | None = None
+        self._line: Line | None = None
+        self._closed = False
+        self._lock = threading.RLock()
+        self.failure: str | None = None
+
+    def address(self) -> Address | None:
+        with self._lock:
+            if self._line is None and not self._closed:
+                with uninterrupted():
+                    try:
+                        self._line = Line(self._open())
+                    except Exception as error:
+                        self._give_up(f"could not be started ({error})")
+            return None if self._line is None else self._line.address
+
+    def collect(self) -> list[Block]:
+        with self._lock:
+            if self._line is None:
+                return []
+            try:
+                letters = self._line.call("__getitem__", slice(None))
+                if letters:
+                    self._line.call("__delitem__", slice(len(letters)))
+            except ConnectionError:
+                self._give_up("has died or does not answer")
+                return []
+        return [block for letter in letters for block in pickle.loads(letter)]
+
+    def close(self) -> None:
+        """Workers find the list gone when they next post, and restore themselves."""
+        with self._lock:
+            line, process = self._line, self._process
+            self._closed, self._line, self._process = True, None, None
+        if line is not None:
+            line.close()
+            if self._manager is not None and self.failure is None:
+                with contextlib.suppress(Exception):
+                    _command(line.address, "decref", line.address.list_id)
+        if process is not None:
+            try:
+                process.communicate(b"stop\n", timeout=2)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.communicate()
+
+    def disown(self) -> Address | None:
+        """In a forked child: let go of the parent's connection, and keep only the address."""
+        line, self._line, self._closed = self._line, None, True
+        self._lock = threading.RLock()
+        if self._process is not None:
+            self._process.returncode = 0  # not our child, so never wait for it
+            for pipe in (self._process.stdin, self._process.stdout):
+                assert pipe is not None
+                pipe.close()
+            self._process = None
+        if line is None:
+            return None
+        line.close()
+        return line.address
+
+    def _open(self) -> Address:
+        if self._manager is None:
+            address = self._start_server()
+        else:
+            address = Address(self._manager.address, bytes(vars(self._manager)["_authkey"]))
+        list_id, _ = _command(address, "create", "list")
+        return address._replace(list_id=list_id)
+
+    def _start_server(self) -> Address:
+        key = secrets.token_bytes(32)
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(_SERVER), str(os.getpid())],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # Its own group, so that Ctrl-C does not take the results with it.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._process.stdin.write(key.hex().encode() + b"\n")
+        if sys.platform != "win32" and not connection.wait([self._process.stdout], 3 * PATIENCE):  # type: ignore[list-item]
+            raise TimeoutError("it did not answer")
+        location = bytes.fromhex(self._process.stdout.readline().decode()).decode()
+        if not location:
+            raise ChildProcessError(f"{sys.executable} exited at once")
+        return Address(location, key)
+
+    def _give_up(self, reason: str) -> None:
+        self.failure = f"the manager that collects timings from other processes {reason}"
+        self.close()
+        warn(f"{self.failure}; the program goes on, but they are no longer measured")
+
+
+def _connect(address: Address) -> Any:
+    if sys.platform == "win32":
+        return connection.Client(address.location, authkey=address.key)
+    family = socket.AF_INET if isinstance(address.location, tuple) else socket.AF_UNIX
+    with socket.socket(family) as plain:
+        plain.setblocking(True)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            plain.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE, 0))
+        plain.connect(address.location)
+        opened: Any = connection.Connection(plain.detach())
+    try:
+        connection.answer_challenge(opened, address.key)
+        connection.deliver_challenge(opened, address.key)
+    except BaseException:
+        opened.close()
+        raise
+    return opened
+
+
+def _command(address: Address, method: str, *args: Any) -> Any:
+    with _connect(address) as opened:
+        return _exchange(opened, None, method, *args)
+
+
+def _exchange(opened: Any, list_id: str | None, method: str, *args: Any) -> Any:
+    opened.send_bytes(pickle.dumps((list_id, method, args, {})))
+    if sys.platform == "win32" and not opened.poll(PATIENCE):
+        raise TimeoutError("the manager does not answer")
+    status, result = opened.recv()
+    if status != "#RETURN":
+        raise ConnectionError(str(result).strip().splitlines()[-1])
+    return result

@@ -1,0 +1,143 @@
+"""The raw form of a recording: a packed row for each interval, and a note for rarer facts."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from typing import Any, NamedTuple
+
+from timepatch._recording.clock import Usage
+
+# head, start, end, key, thread. The head is `site | kind | device | error`, as below.
+ROW = struct.Struct("=5q")
+pack = ROW.pack
+KIND_SHIFT, DEVICE_SHIFT, ERROR_SHIFT = 28, 32, 46
+RECOMPUTING = 1 << 27  # set on a layer that runs during backward
+SITE_MASK = RECOMPUTING - 1
+CHILD_SITES = 1 << 26  # sites from here on are numbered by the process that wrote the row
+NO_KEY = -(2**63)
+
+# What a row is, and what its key means.
+CALL = 0 << KIND_SHIFT  # a whole call; the key is the index that `__getitem__` was given
+LAYER = 1 << KIND_SHIFT  # a whole call; the key is what its autograd nodes refer to
+NODE = 2 << KIND_SHIFT  # autograd nodes of the layer call with this key; the site is BACKWARD's key
+ITEM = 3 << KIND_SHIFT  # an iterator making one item; the key is the iterator's
+EDGE = 4 << KIND_SHIFT  # its work before the first item or after the last
+SLICE = 5 << KIND_SHIFT  # a coroutine running until it waits; the key is the coroutine's
+LAST_SLICE = 6 << KIND_SHIFT
+BACKWARD = 7 << KIND_SHIFT  # a whole backward pass
+
+# The start and thread of a row, and its time on the device's clock.
+DEVICE_TIME = struct.Struct("=3q")
+
+
+class Pass(NamedTuple):
+    """One pass over a loader."""
+
+    key: int
+    loader: int  # the site of its waits
+    epoch: int
+    start: int | None  # None if it began before timing did
+    end: int | None
+    workers: int
+    fresh_workers: bool
+    gapped: bool  # tasks that found a worker's stream empty leave gaps in the numbering
+
+
+class Fetch(NamedTuple):
+    """Loading one batch. `task` is torch's own number for it."""
+
+    pass_key: int
+    task: int
+    start: int
+    end: int
+    thread: int
+    made_batch: bool
+    samples: int | None
+    tensors: int | None
+    size: int | None
+    spent: Usage
+
+
+class Request(NamedTuple):
+    """The loop asking for a batch. `task` is None if it got none."""
+
+    pass_key: int
+    task: int | None
+    start: int
+    end: int
+    thread: int
+    computed: int  # how many forward, backward and optimizer calls had begun by then
+    usage: Usage
+
+
+class PassEnd(NamedTuple):
+    pass_key: int
+    start: int
+    exhausted: bool
+    abandoned: bool  # left at some unknown time before `start`
+    usage: Usage | None
+
+
+class Shutdown(NamedTuple):
+    pass_key: int
+    start: int
+    end: int
+
+
+class Rule(enum.IntEnum):
+    """What divides a run into steps. The highest that applies is used."""
+
+    MODEL = 0
+    OPTIMIZER = 1
+    LOADER = 2
+    BY_HAND = 3
+
+
+class Beat(NamedTuple):
+    """The first model was called, the first optimizer stepped, or the user called `step()`."""
+
+    rule: Rule
+    start: int
+    thread: int
+    usage: Usage
+
+
+Note = Pass | Fetch | Request | PassEnd | Shutdown | Beat
+
+
+class Site(NamedTuple):
+    """Something that is timed. Rows refer to it by position."""
+
+    name: str
+    stage: str
+    loader: str | None = None  # for a wait, the loader's name
+    until: int | None = None  # when it was untimed; a worker may hear of that only later
+    may_be_dataset: bool = False  # its stage is `dataset` if a loader turns out to call it
+
+
+class Block(NamedTuple):
+    """What one process recorded over a stretch of time."""
+
+    pid: int
+    worker: int | None  # its id, if it is a DataLoader worker
+    rows: bytes
+    notes: list[Note]
+    words: tuple[str, ...]  # device and error names, which rows refer to by position
+    sites: tuple[Site, ...] = ()  # those that a child made itself
+
+
+class Snapshot(NamedTuple):
+    """All that a recorder has collected, from which its tables are built."""
+
+    pid: int
+    start: int
+    end: int
+    end_usage: Usage | None
+    blocks: list[Block]
+    device_times: bytes
+    sites: list[Site]
+    watched: frozenset[int]  # loaders that count even if nothing timed ran inside them
+    skip: int
+    steps: int | None
+    environment: dict[str, Any]
