@@ -1,1 +1,22 @@
 """Which probes go where in each framework. A framework is never imported from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from timepatch._frameworks import accelerate, fastai, lightning, transformers
+from timepatch._probes.instruments import Instruments
+
+
+def follow(instruments: Instruments) -> None:
+    """Prepare for each framework that the program has imported, or imports later."""
+    if instruments.session.first_time(follow):
+        for framework in (accelerate, fastai, lightning, transformers):
+            framework.follow(instruments)
+
+
+def plan(target: Any) -> Callable[[Instruments, str | None], None] | None:
+    """How to time `target`, if it belongs to a framework."""
+    plans = (framework.plan(target) for framework in (fastai, lightning, transformers))
+    return next(filter(None, plans), None)

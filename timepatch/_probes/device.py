@@ -1,0 +1,169 @@
+"""Time on an accelerator's own clock, read without making the training loop wait."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import threading
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+
+from timepatch._faults import warn
+from timepatch._probes import private
+from timepatch._recording.rows import DEVICE_TIME
+
+_DRAIN_AT = 512
+
+
+class DeviceClock(Protocol):
+    """All that we ask of an accelerator. Nothing here may initialise it."""
+
+    def in_use(self) -> bool:
+        """Whether the program has started the accelerator."""
+
+    def current(self) -> str:
+        """The device that work goes to by default."""
+
+    def device_of(self, tensor: torch.Tensor) -> str | None:
+        """None for a tensor that is not on this kind of device."""
+
+    def destination(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The device that `Tensor.to` or `Tensor.cuda` would copy to, if it is of this kind."""
+
+    def mark(self, device: str) -> Any:
+        """An event queued on the device's current stream, or None if none may be."""
+
+    def elapsed(self, first: Any, last: Any, device: str, *, wait: bool) -> int | None:
+        """Nanoseconds between two events, which are spent by this. None if they are not due."""
+
+    def waiting_calls(self) -> Iterable[tuple[Any, str]]:
+        """Functions that do nothing but wait for the device, as owner and name."""
+
+
+class CudaClock:
+    def __init__(self) -> None:
+        self._spare: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def in_use(self) -> bool:
+        return torch.cuda.is_initialized()  # type: ignore[no-any-return]
+
+    def current(self) -> str:
+        return f"cuda:{torch.cuda.current_device()}"
+
+    def device_of(self, tensor: torch.Tensor) -> str | None:
+        return f"cuda:{tensor.get_device()}" if tensor.is_cuda else None
+
+    def destination(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if method == "cuda":
+            given = args[0] if args else kwargs.get("device")
+            args, kwargs = ("cuda" if given is None else given,), {}
+        device = private.parsed_device(args, kwargs)
+        if device is None or device.type != "cuda":
+            return None
+        index: int | None = device.index
+        return self.current() if index is None else f"cuda:{index}"
+
+    def mark(self, device: str) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        try:
+            event = self._spare[device].pop()  # an event stays with the device it first ran on
+        except IndexError:
+            event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(int(device.partition(":")[2])))
+        return event
+
+    def elapsed(self, first: Any, last: Any, device: str, *, wait: bool) -> int | None:
+        if torch.cuda.is_current_stream_capturing():  # even a query would spoil the capture
+            return None
+        for event in (first, last):
+            if wait:
+                inspect.unwrap(type(event).synchronize)(event)  # round our own patch
+            elif not event.query():
+                return None
+        nanoseconds = round(first.elapsed_time(last) * 1e6)
+        self._spare[device] += (first, last)
+        return int(nanoseconds)
+
+    def waiting_calls(self) -> Iterable[tuple[Any, str]]:
+        owners = (torch.cuda, torch.accelerator, torch.cuda.Stream, torch.cuda.Event)
+        return [(owner, "synchronize") for owner in owners]
+
+
+make_clock: type[DeviceClock] = CudaClock  # tests put a simulated device here
+
+
+class DeviceTimer:
+    """Pairs of events, turned into times as the device gets round to them."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self.clock = make_clock()
+        self.enabled = enabled
+        self._pending: collections.deque[tuple[Any, Any, str, int, int]] = collections.deque()
+        self._times = bytearray()
+        self._draining = threading.Lock()
+
+    def locate(self, tensors: Iterable[Any]) -> tuple[str | None, bool]:
+        """Where these tensors are, preferring the accelerator; and whether that is one."""
+        elsewhere, in_use = None, self.clock.in_use()
+        with private.plain_tensors():
+            for tensor in tensors:
+                if not isinstance(tensor, torch.Tensor):
+                    continue
+                if not in_use:
+                    return "cpu" if tensor.is_cpu else str(tensor.device), False
+                if (device := self.clock.device_of(tensor)) is not None:
+                    return device, True
+                elsewhere = elsewhere or str(tensor.device)
+        return elsewhere, False
+
+    def begin(self, device: str) -> Any:
+        if not self.enabled:
+            return None
+        try:
+            return self.clock.mark(device)
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def end(self, device: str, first: Any, start: int) -> None:
+        """`start` is that of the row which this time belongs to."""
+        last = self.begin(device)
+        if last is not None:
+            self._pending.append((first, last, device, start, threading.get_ident()))
+            if len(self._pending) >= _DRAIN_AT:
+                self._drain(wait=False)
+
+    def times(self) -> bytes:
+        """Waits for the device, so it is called only when results are read."""
+        self._drain(wait=True)
+        return bytes(self._times)
+
+    def forget(self) -> None:
+        """A forked child must not touch its parent's events, not even to free them."""
+        self.enabled = False
+        self._inherited, self._pending = self._pending, collections.deque()
+        self._draining = threading.Lock()
+
+    def _drain(self, *, wait: bool) -> None:
+        if not self._draining.acquire(blocking=wait):
+            return
+        try:
+            while self._pending:
+                first, last, device, start, thread = self._pending[0]
+                elapsed = self.clock.elapsed(first, last, device, wait=wait)
+                if elapsed is None:
+                    break
+                self._pending.popleft()
+                self._times += DEVICE_TIME.pack(start, thread, elapsed)
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._draining.release()
+
+    def _give_up(self, error: Exception) -> None:
+        self.enabled = False
+        self._pending.clear()
+        warn(f"the device's clock failed ({error}); device time is no longer measured")

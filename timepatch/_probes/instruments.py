@@ -1,0 +1,256 @@
+"""Decide which methods of a model, loader, dataset, transform, loss or optimizer to time."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from timepatch._patching.functions import can_redirect
+from timepatch._patching.identity import IdentityMap, reference
+from timepatch._patching.lookup import defining_class, is_patchable
+from timepatch._probes import parts, private, roles
+from timepatch._probes.capture import Capture
+from timepatch._probes.layers import UNTIMED
+from timepatch._probes.loaders import Loader
+from timepatch._probes.slots import has_own_patch, unpatchable_items
+from timepatch._probes.taps import Scope, Spec
+from timepatch._recording.rows import Site
+
+
+class Instruments:
+    """Everything that `profile` installs on one recorder. Asking twice changes nothing."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.session = capture, capture.session
+        self.depth: int | None = None
+        self.discovering = False
+        self._loader_handlers: list[Callable[[Any, str | None], bool]] = []
+        self._datasets: IdentityMap[bool] = IdentityMap()
+        self._ours: IdentityMap[dict[str, Spec]] = IdentityMap()
+        self._passing: dict[type, tuple[Callable[[], Any], Spec]] = {}
+        capture.loaders.before_pass.append(self._before_pass)
+
+    def discover(self) -> None:
+        """Time whatever runs from now on."""
+        if not self.session.first_time((self, "discovery")):
+            return
+        layers, optimizers = self.capture.layers, self.capture.optimizers
+        self.discovering, layers.discover, optimizers.discover = True, self._found, self.optimizer
+        self.session.on_undo((self, "end discovery"), self._end_discovery)
+        layers.engage()
+        optimizers.engage()
+        self._follow_computation()
+        for name, function in vars(torch.nn.functional).items():
+            public = not name.startswith("_") and can_redirect(function)
+            if public and (name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"):
+                self.loss(function)
+
+    def add_loader_handler(self, handler: Callable[[Any, str | None], bool]) -> None:
+        """`handler(loader, name)` times a framework's own kind of loader, or returns False."""
+        self._loader_handlers.append(handler)
+
+    def times(self, target: Any, attribute: str) -> bool:
+        return attribute in (self._ours.get(target) or {})
+
+    def name_of_model(self, model: torch.nn.Module) -> str:
+        layer = self.capture.layers.known.get(model) or UNTIMED
+        return roles.name_of(model) if layer is UNTIMED else self.session.sites.all[layer.site].name
+
+    def watch(self, loader: Any, name: str | None) -> Loader:
+        """Make a loader's waits and steps count, whatever is timed inside it."""
+        self.capture.transfers.engage()
+        return self.capture.loaders.register(loader, name, watch=True)
+
+    def method(
+        self, target: Any, attribute: str, name: str, stage: str, scope: Scope = Scope.OBJECT
+    ) -> int:
+        ours = self._ours.get(target) or {}
+        if attribute not in ours:
+            sites = self.session.sites
+            site = sites.add(Site(sites.name(name, target, attribute), stage))
+            ours[attribute] = Spec(scope, attribute, site, stage)
+            self._ours[target] = ours
+        self.capture.taps.add(target, ours[attribute])
+        return ours[attribute].site
+
+    def model(self, model: torch.nn.Module, name: str | None = None) -> int:
+        self._follow_computation()
+        site = self.method(model, "forward", name or roles.name_of(model), "forward", Scope.LAYER)
+        self._layers_of(model, self.session.sites.all[site].name, 1)
+        return site
+
+    def loss(self, loss: Any, name: str | None = None) -> None:
+        self._follow_computation()
+        self.callable(loss, name or roles.name_of(loss), "loss")
+
+    def optimizer(self, optimizer: Any, name: str | None = None) -> None:
+        self._follow_computation()
+        scope = Scope.OPTIMIZER if isinstance(optimizer, torch.optim.Optimizer) else Scope.OBJECT
+        self.method(
+            optimizer, "step", name or f"{type(optimizer).__name__}.step", "optimizer", scope
+        )
+
+    def loader(self, loader: Any, name: str | None = None) -> None:
+        if any(handle(loader, name) for handle in self._loader_handlers):
+            return
+        known = self.watch(loader, name)
+        if not isinstance(loader, DataLoader):  # an iterator older than the recorder
+            self.dataset(private.dataset_of(loader))
+            return
+        self.dataset(loader.dataset)
+        collate, sites = parts.attributes(loader).get("collate_fn"), self.session.sites
+        if known.collate_site is None and collate is not None:
+            wanted = sites.name(roles.name_of(collate), collate, "collate")
+            known.collate_site = sites.add(Site(wanted, "collate"))
+
+    def dataset(self, dataset: Any, name: str | None = None) -> None:
+        for part in _datasets_in(dataset):
+            self._datasets[part] = True
+            self._dataset_methods(part, name if part is dataset else None)
+            for attribute, value in _held(part):
+                if roles.is_transform(value, attribute):
+                    self.transform(value, holder=(part, attribute))
+
+    def transform(
+        self,
+        transform: Any,
+        name: str | None = None,
+        stage: str = "transform",
+        holder: tuple[Any, str] | None = None,
+    ) -> None:
+        members = roles.transforms_of(transform)
+        if isinstance(transform, torch.nn.Sequential):
+            members = list(transform)
+        # A plain chain does nothing itself, so only its members are shown.
+        if name or members is None or type(transform).__name__ not in ("Compose", "Sequential"):
+            self.callable(transform, name or roles.name_of(transform), stage, holder)
+        for member in members or ():
+            if member is not transform and has_own_patch(member):
+                self.transform(member, stage=stage)
+        if isinstance(parts.attributes(transform).get("transforms"), (list, tuple)):
+            self._unpatchable_members(transform, stage)
+
+    def callable(
+        self, target: Any, name: str, stage: str, holder: tuple[Any, str] | None = None
+    ) -> None:
+        if isinstance(target, torch.nn.Module) and stage != "transform":
+            self.method(target, "forward", name, stage, Scope.LAYER)
+            self._leave_untimed(target)
+        elif has_own_patch(target):
+            self.method(target, "__call__", name, stage)
+        elif holder is not None and holder[1] in parts.attributes(holder[0]):
+            self.method(*holder, name, stage)
+        elif isinstance(target, functools.partial):
+            self.callable(target.func, name, stage)
+        elif inspect.ismethod(target):
+            self.callable(target.__func__, name, stage)
+        else:
+            self.session.not_measured[name] = "it is built in, and can't be patched"
+
+    def _follow_computation(self) -> None:
+        self.capture.backward.engage()
+        self.capture.transfers.engage()
+
+    def _layers_of(self, module: torch.nn.Module, path: str, depth: int) -> None:
+        known = self.capture.layers.known
+        layer = known.get(module)
+        if (layer is not None and layer.whole) or (self.depth is not None and depth > self.depth):
+            return self._leave_untimed(module)
+        for name, child in module.named_children():
+            if self._ours.get(child):
+                continue  # shared, or a target in its own right: it keeps its first name
+            if private.is_loss_module(child):
+                self.loss(child)
+                continue
+            self.method(child, "forward", f"{path}.{name}", "forward", Scope.LAYER)
+            # A list or dict of layers is never called, so it is no level of its own.
+            is_holder = isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict))
+            self._layers_of(child, f"{path}.{name}", depth + (not is_holder))
+        return None
+
+    def _leave_untimed(self, module: torch.nn.Module) -> None:
+        known = self.capture.layers.known
+        for inner in module.modules():
+            if inner not in known:
+                known[inner] = UNTIMED
+
+    def _dataset_methods(self, dataset: Any, name: str | None) -> None:
+        cls = type(dataset)
+        if not isinstance(
+            dataset, torch.utils.data.Dataset
+        ) and not roles.is_indexed_like_a_dataset(dataset):
+            self.session.not_measured[f"{cls.__name__}.__getitem__"] = "it is a plain container"
+            return
+        is_stream = isinstance(dataset, IterableDataset)
+        for method in ("__iter__",) if is_stream else ("__getitem__", "__getitems__"):
+            owner = defining_class(cls, method)
+            if owner is not None and callable(vars(owner)[method]) and is_patchable(cls):
+                given = name and (f"{name}.{method}" if method == "__getitems__" else name)
+                self.method(dataset, method, given or f"{cls.__name__}.{method}", "dataset")
+
+    def _unpatchable_members(self, container: Any, stage: str) -> None:
+        items, sites = unpatchable_items(container), self.session.sites
+        if items and is_patchable(type(container)) and not self.times(container, "transforms"):
+            self.method(container, "transforms", roles.name_of(items[0]), stage, Scope.ITEMS)
+            for item in items[1:]:
+                sites.add(Site(sites.name(roles.name_of(item), item), stage))
+
+    def _before_pass(self, loader: Any) -> None:
+        """A loader made from a timed dataset is timed too; a transform may have been swapped."""
+        known = self.capture.loaders.known.get(loader)
+        if self.session.is_child:
+            return
+        held = parts.attributes(loader)
+        dataset = held.get("dataset", held.get("_dataset"))
+        if dataset is None:
+            return
+        derived = self._datasets and any(part in self._datasets for part in _datasets_in(dataset))
+        if self.discovering or derived or (known is not None and known.watched):
+            self.loader(loader)
+
+    def _found(self, module: torch.nn.Module) -> None:
+        self.session.imports.catch_up()
+        # `nn.MSELoss()(a, b)` in a loop makes a new object each step; they share one name.
+        earlier, spec = self._passing.get(type(module), (lambda: module, None))
+        stateless = next(itertools.chain(module.children(), module.parameters()), None) is None
+        if stateless and spec is not None and earlier() is None:
+            self.capture.layers.holder(spec.stage).set(module, spec.site, as_class=False)
+            return
+        if roles.is_loss(module):
+            self.loss(module)
+        elif roles.is_transform(module):
+            self.transform(module, stage="batch_transform")
+        else:
+            self.model(module)
+        if stateless and (ours := self._ours.get(module)):
+            self._passing[type(module)] = reference(module), ours["forward"]
+
+    def _end_discovery(self) -> None:
+        self.discovering = False
+        self.capture.layers.discover = self.capture.optimizers.discover = None
+
+
+def _held(holder: Any) -> list[tuple[str, Any]]:
+    """Each attribute, and each entry of those that are lists or dicts, under the name it has."""
+    found = []
+    for name, value in parts.attributes(holder).items():
+        found.append((name, value))
+        for key, entry in parts.entries(value).items():
+            found.append((f"{name}.{key}" if isinstance(key, str) else f"{name}.", entry))
+    return found
+
+
+def _datasets_in(outermost: Any) -> list[Any]:
+    found, seen = [outermost], {id(outermost)}
+    for dataset in found:
+        for name, value in _held(dataset):
+            if id(value) not in seen and roles.is_dataset(value, "" if "." in name else name):
+                seen.add(id(value))
+                found.append(value)
+    return found

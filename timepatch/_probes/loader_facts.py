@@ -1,0 +1,71 @@
+"""What we need to know about a loader, whichever library made it."""
+
+from __future__ import annotations
+
+import multiprocessing
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+SETTINGS = (
+    "kind",
+    "num_workers",
+    "prefetch_factor",
+    "batch_size",
+    "batches_per_epoch",
+    "persistent_workers",
+    "pin_memory",
+    "in_order",
+    "drop_last",
+    "iterable",
+    "start_method",
+)
+
+
+@dataclass
+class LoaderFacts:
+    loader: Any  # the object that the user knows
+    settings: dict[str, Any]
+    prebatched: bool = False
+
+
+def torch_facts(loader: Any) -> LoaderFacts:
+    """Calls none of the user's code: even `len(dataset)` may be slow, or have effects."""
+    iterable = isinstance(loader.dataset, IterableDataset)
+    settings = {name: plain(getattr(loader, name, None)) for name in SETTINGS}
+    settings |= {"kind": "torch", "iterable": iterable, "start_method": start_method(loader)}
+    if settings["batch_size"] is None:
+        sampler = getattr(loader, "batch_sampler", None)
+        settings["batch_size"] = plain(getattr(sampler, "batch_size", None))
+    return LoaderFacts(loader, settings)
+
+
+def batches_per_epoch(loader: Any) -> int | None:
+    """Only where torch's own samplers do the counting, since a custom one may draw to do it."""
+    sampler = getattr(loader, "batch_sampler", None)
+    samplers = [loader.sampler if sampler is None else sampler]
+    while hasattr(samplers[-1], "sampler"):
+        samplers.append(samplers[-1].sampler)
+    makers = {type(sampler).__module__.partition(".")[0] for sampler in samplers}
+    if isinstance(loader.dataset, IterableDataset) or not makers <= {"torch", "accelerate"}:
+        return None
+    try:
+        return len(samplers[0])
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def start_method(loader: Any) -> str | None:
+    if not loader.num_workers:
+        return None
+    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+    chosen = context.get_start_method(allow_none=True)  # asking outright would fix the default
+    return str(chosen or multiprocessing.get_all_start_methods()[0])
+
+
+def plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, (bool, str)) or value is None:
+        return value
+    return int(value) if hasattr(value, "__index__") else None

@@ -1,0 +1,96 @@
+"""Which layer call made each autograd node.
+
+Each thread numbers the nodes that it makes, so a log of the number at every entry to and exit from
+a layer tells whose a node is. Numbers from different threads can't be told apart, so nodes made
+outside the main thread are labelled at once, while their thread is known.
+"""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from timepatch._probes import private
+from timepatch._probes.tensors import tensors_in
+
+# An owner is a layer call's key and its device's word, in one number.
+NO_OWNER = -1
+WORD_BITS = 14
+
+_ACCUMULATOR = 2**64 - 1  # the number of every node that adds into a parameter's `.grad`
+_LONGEST_LOG = 400_000
+
+
+class Tape:
+    """One thread's log: nodes from `numbers[i]` on belong to `owners[i]`."""
+
+    __slots__ = ("numbers", "owners")
+
+    def __init__(self) -> None:
+        self.numbers, self.owners = array("q", [0]), array("q", [NO_OWNER])
+
+    def log(self, number: int, owner: int) -> None:
+        self.numbers.append(number)
+        self.owners.append(owner)
+
+    def owner(self, number: int) -> int:
+        return self.owners[bisect_right(self.numbers, number) - 1]
+
+    def tidy(self) -> None:
+        """Between calls: forget the oldest entries, and any that Ctrl-C cut in half."""
+        whole = min(len(self.numbers), len(self.owners))
+        del self.numbers[whole:], self.owners[whole:]
+        if whole > _LONGEST_LOG:
+            del self.numbers[1 : whole // 2], self.owners[1 : whole // 2]
+
+
+class Ownership:
+    def __init__(self) -> None:
+        self.main_tape = Tape()
+        self.has_labels = False
+        self._label = f"timepatch {id(self)}"
+
+    def new_tape(self) -> Tape:
+        return self.main_tape if threading.current_thread() is threading.main_thread() else Tape()
+
+    def label(self, tape: Tape, numbers: range, inputs: Any, outputs: Any) -> None:
+        """Label the nodes between `inputs` and `outputs`, if another thread made them."""
+        if tape is self.main_tape or not numbers:
+            return
+        self.has_labels = True
+        seen, pending = set(nodes_of(inputs)), nodes_of(outputs)
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen or node._sequence_nr() not in numbers:
+                continue
+            seen.add(node)
+            node.metadata.setdefault(self._label, tape.owner(node._sequence_nr()))
+            pending += (following for following, _ in node.next_functions)
+
+    def in_running_order(self, roots: Iterable[Any], tape: Tape) -> list[tuple[Any, int]]:
+        """Each node that a backward pass from `roots` can reach, newest first, with its owner."""
+        found: dict[Any, int] = {}
+        pending = list(roots)
+        while pending:
+            node = pending.pop()
+            if node is None or node in found:
+                continue
+            number = node._sequence_nr()
+            if number != _ACCUMULATOR:
+                found[node] = number
+                for following, _ in node.next_functions:
+                    pending.append(following)
+        nodes = sorted(found, key=found.__getitem__, reverse=True)
+        numbers, owners = tape.numbers, tape.owners
+        owned = [(node, owners[bisect_right(numbers, found[node]) - 1]) for node in nodes]
+        if self.has_labels:
+            return [(node, node.metadata.get(self._label, owner)) for node, owner in owned]
+        return owned
+
+
+def nodes_of(value: Any) -> list[Any]:
+    with private.plain_tensors():
+        return [tensor.grad_fn for tensor in tensors_in(value)]

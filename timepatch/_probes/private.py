@@ -1,0 +1,175 @@
+"""Every private name of torch that we rely on. Where one is missing, one measurement is dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from timepatch._faults import warn
+
+_ITERATORS = "utils.data.dataloader"
+_FETCHERS = "utils.data._utils.fetch"
+
+# For each measurement: our name for each thing that it needs, and where torch keeps it.
+NEEDS = {
+    "waits for batches": {
+        "Iterator": f"{_ITERATORS}._BaseDataLoaderIter",
+        "LocalIterator": f"{_ITERATORS}._SingleProcessDataLoaderIter",
+        "WorkerIterator": f"{_ITERATORS}._MultiProcessingDataLoaderIter",
+        "reset": f"{_ITERATORS}._BaseDataLoaderIter._reset",
+        "receive": f"{_ITERATORS}._MultiProcessingDataLoaderIter._get_data",
+        "shut_down": f"{_ITERATORS}._MultiProcessingDataLoaderIter._shutdown_workers",
+    },
+    "the loading of each batch": {
+        "MapFetcher": f"{_FETCHERS}._MapDatasetFetcher",
+        "IterableFetcher": f"{_FETCHERS}._IterableDatasetFetcher",
+    },
+    "backward passes": {
+        "run_backward": "autograd._engine_run_backward",
+        "graph_task": "_C._current_graph_task_id",
+    },
+    "backward time per layer": {"next_node_number": "autograd._get_sequence_nr"},
+}
+
+
+def need(measurement: str) -> Any:
+    """The names that a measurement needs, as attributes; or None, after a warning."""
+    found = {}
+    for name, path in NEEDS[measurement].items():
+        found[name] = _find(path)
+        if found[name] is None:
+            warn(f"torch {torch.__version__} has no torch.{path}; not measuring {measurement}")
+            return None
+    return SimpleNamespace(**found)
+
+
+def _find(path: str) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def in_backward() -> bool:
+    graph_task = getattr(torch._C, "_current_graph_task_id", None)
+    return graph_task is not None and graph_task() != -1
+
+
+def delivered_task(iterator: Any, last_received: int | None) -> int | None:
+    """torch's number for the batch that a worker iterator has just returned."""
+    return iterator._rcvd_idx - 1 if getattr(iterator, "_in_order", True) else last_received
+
+
+def batches_delivered(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def worker_count(iterator: Any) -> int:
+    return int(iterator._num_workers)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def iterates(iterator: Any, loader: Any) -> bool:
+    sampler = getattr(loader, "_index_sampler", None)
+    return iterator._dataset is loader.dataset and iterator._index_sampler is sampler
+
+
+def swap_resume_seed(iterator: Any, swap: Callable[[Any], Any]) -> None:
+    """This seed travels to each persistent worker at the start of an epoch."""
+    iterator._shared_seed = swap(iterator._shared_seed)
+
+
+def swap_iterator(loader: Any, iterator: Any) -> Any:
+    """Give a loader other persistent workers, or none, and return those that it had."""
+    previous, loader._iterator = getattr(loader, "_iterator", None), iterator
+    return previous
+
+
+def shut_down(iterator: Any) -> None:
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    return _find("utils._pytree.tree_map_only")(torch.Tensor, function, value)
+
+
+def is_loss_module(module: Any) -> bool:
+    return isinstance(module, _find("nn.modules.loss._Loss") or ())
+
+
+def compiled_original(module: Any) -> Any:
+    """The module inside a `torch.compile` wrapper, or None."""
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return vars(module).get("_modules", {}).get("_orig_mod") if is_wrapper else None
+
+
+def is_compiled_in_place(attributes: dict[str, Any]) -> bool:
+    return attributes.get("_compiled_call_impl") is not None
+
+
+def is_replica_of(replica: Any, module: Any) -> bool:
+    """DataParallel's copies share their original's table of hooks."""
+    return vars(replica).get("_forward_hooks") is vars(module).get("_forward_hooks", ())
+
+
+def is_replica(module: Any) -> bool:
+    return bool(vars(module).get("_is_replica"))
+
+
+def last_post_step_hook(handle: Any) -> None:
+    handle.hooks_dict_ref().move_to_end(handle.id)
+
+
+def parsed_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    """Where `Tensor.to(*args, **kwargs)` would send a tensor."""
+    kept = {name: value for name, value in kwargs.items() if name != "copy"}
+    try:
+        device: torch.device | None = _find("_C._nn._parse_to")(*args[:3], **kept)[0]
+    except (TypeError, RuntimeError):  # the call itself will say what is wrong
+        return None
+    return device
+
+
+def gpus_without_initialising() -> int:
+    """Asks NVML only: the public count may start the driver, which breaks later forks."""
+    count = _find("cuda._device_count_nvml")
+    if count is None or not torch.backends.cuda.is_built() or torch.version.hip:
+        return 0
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        return max(int(count()), 0)
+    return 0
+
+
+# Reading a tensor subclass's attributes would otherwise run its `__torch_function__`.
+plain_tensors: Callable[[], Any] = (
+    _find("_C.DisableTorchFunctionSubclass") or contextlib.nullcontext
+)
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep TorchDynamo from compiling a frame of ours, and from counting it toward its limits."""
+    frames = _find("_C._dynamo.eval_frame")
+    for inner in _with_nested(code):
+        if hasattr(frames, "set_code_exec_strategy"):
+            action = frames._FrameAction
+            strategy = frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+            frames.set_code_exec_strategy(inner, strategy)
+        elif hasattr(frames, "skip_code"):
+            frames.skip_code(inner)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)

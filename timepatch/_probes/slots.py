@@ -1,0 +1,150 @@
+"""One patched attribute, shared by everything that one recorder times there."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from timepatch._patching import views
+from timepatch._patching.functions import FunctionPatch, can_redirect
+from timepatch._patching.lookup import Kind, Place
+from timepatch._patching.patches import ABSENT, Patch
+from timepatch._probes.session import Session
+from timepatch._probes.wrappers import NOBODY, Audience
+
+Function = Callable[..., Any]
+Wrap = Callable[[Function, Audience], Function]
+
+
+class Slot:
+    """`wrap(original, audience)` makes the timer. The patch lasts while anyone is timed."""
+
+    def __init__(self, session: Session, place: Place, wrap: Wrap) -> None:
+        self._session = session
+        self.place, self.audience = place, Audience()
+        self._wrap = wrap
+        self._patch: Patch | None = None
+
+    def set(self, target: Any, site: int, *, as_class: bool) -> None:
+        if self._patch is None or not self._patch.active:
+            self._patch = self._session.keep(self._new_patch().apply())
+        if self.place.kind in (Kind.FUNCTION, Kind.NAMESPACE_ENTRY):
+            self.audience.everyone = site
+        elif as_class:
+            self.audience.classes[target] = site
+            self._shortcut()
+        else:
+            self.audience.instances[target] = site
+
+    def clear(self, target: Any, *, as_class: bool) -> None:
+        if as_class:
+            self.audience.classes.pop(target, None)
+        else:
+            self.audience.instances.discard(target)
+        self._shortcut()
+        if not self.audience and self._patch is not None:
+            self._session.undo(self._patch)
+
+    def _shortcut(self) -> None:
+        classes = self.audience.classes
+        covers_all = list(classes) == [self.place.owner]
+        self.audience.everyone = classes[self.place.owner] if covers_all else NOBODY
+
+    def _new_patch(self) -> Patch:
+        kind, owner, name = self.place
+        if kind is Kind.FUNCTION:
+            return FunctionPatch(owner, lambda twin: self._wrap(twin, self.audience))
+        if kind is Kind.NAMESPACE_ENTRY:
+            return Patch(owner, name, self._entry)
+        if kind is Kind.INSTANCE_ATTRIBUTE:
+            return Patch(
+                owner, name, lambda old: views.instance_view(owner, name, old, self._dress)
+            )
+        return Patch(owner, name, self._class_attribute)
+
+    def _entry(self, original: Any) -> Any:
+        if original is ABSENT:  # served by the module's own `__getattr__`
+            original = getattr(self.place.owner, self.place.name)
+        return views.CallableStandIn(original, self._wrap(original, self.audience))
+
+    def _class_attribute(self, original: Any) -> Any:
+        if type(original) is FunctionType:
+            return self._function(original)
+        if isinstance(original, property) and original.fget is not None:
+            return original.getter(self._function(original.fget))
+        if isinstance(original, functools.cached_property):
+            twin = copy.copy(original)
+            twin.func = self._function(original.func)
+            return twin
+        return views.class_view(self.place.owner, self.place.name, original, self._dress)
+
+    def _function(self, original: Function) -> Function:
+        wrapper: Any = functools.wraps(original)(self._wrap(original, self.audience))
+        # `getfullargspec` and its users do not follow `__wrapped__`.
+        with contextlib.suppress(TypeError, ValueError):
+            wrapper.__signature__ = inspect.signature(original)
+        wrapper.__defaults__ = getattr(original, "__defaults__", None)
+        wrapper.__kwdefaults__ = getattr(original, "__kwdefaults__", None)
+        return wrapper  # type: ignore[no-any-return]
+
+    def _dress(self, value: Any, instance: Any, cls: type) -> Any:
+        if is_dynamo_compiling() or not callable(value) or isinstance(value, type):
+            return value
+        if self.audience.site(instance, cls) == NOBODY:
+            return value
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            site = self.audience.site(instance, cls)  # asked again: the stand-in may be kept
+            if site == NOBODY:
+                return value(*args, **kwargs)
+            return self._wrap(value, Audience(site))(*args, **kwargs)
+
+        return views.CallableStandIn(value, call)
+
+
+class ItemSlot(Slot):
+    """A list of transforms, some of which can't be patched: `np.array`, a partial, a method.
+
+    An item's site is the list's own plus its position when timing began.
+    """
+
+    def _dress(self, value: Any, instance: Any, cls: type) -> Any:
+        first = NOBODY if is_dynamo_compiling() else self.audience.site(instance, cls)
+        if first == NOBODY or not isinstance(value, (list, tuple)):
+            return value
+        sites = self.known.get(id(instance), {})
+
+        def dress_item(item: Any) -> Any:
+            if id(item) not in sites:
+                return item
+            timer = self._wrap(item, Audience(first + sites[id(item)][0]))
+            return views.CallableStandIn(item, timer)
+
+        return views.ListStandIn(value, dress_item)
+
+    def set(self, target: Any, site: int, *, as_class: bool) -> None:
+        items = unpatchable_items(target)
+        self.known[id(target)] = {id(item): (place, item) for place, item in enumerate(items)}
+        super().set(target, site, as_class=as_class)
+
+    @functools.cached_property
+    def known(self) -> dict[int, dict[int, tuple[int, Any]]]:
+        return {}
+
+
+def has_own_patch(transform: Any) -> bool:
+    """Whether calls of this very object can be seen without help from whoever holds it."""
+    call = inspect.getattr_static(type(transform), "__call__", None)
+    return can_redirect(transform) or isinstance(call, FunctionType)
+
+
+def unpatchable_items(container: Any) -> list[Any]:
+    items = views.undressed(container.transforms)
+    return [item for item in items if callable(item) and not has_own_patch(item)]

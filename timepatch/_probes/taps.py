@@ -1,0 +1,151 @@
+"""The list of what one recorder times. Each entry can be sent to another process."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from timepatch._patching.identity import IdentityMap, reference
+from timepatch._patching.lookup import Kind, Place, defining_class, locate
+from timepatch._probes import lazy, wrappers
+from timepatch._probes.layers import Layers
+from timepatch._probes.optimizers import Optimizers
+from timepatch._probes.session import Session
+from timepatch._probes.slots import ItemSlot, Slot
+
+# Work in these stages may be queued on an accelerator, and may add to the autograd graph.
+_LAYER_STAGES = ("batch_transform", "forward", "loss")
+
+
+class Scope(enum.Enum):
+    OBJECT = enum.auto()  # one instance, function or Python module
+    CLASS = enum.auto()
+    ITEMS = enum.auto()  # those entries of a `transforms` list that have no patch of their own
+    LAYER = enum.auto()  # an `nn.Module` being called
+    OPTIMIZER = enum.auto()
+
+
+class Spec(NamedTuple):
+    scope: Scope
+    attribute: str
+    site: int
+    stage: str
+
+
+class Holder(Protocol):
+    def set(self, target: Any, site: int, *, as_class: bool) -> None: ...
+    def clear(self, target: Any, *, as_class: bool) -> None: ...
+
+
+@dataclass(eq=False)
+class Tap:
+    spec: Spec
+    target: Callable[[], Any]
+    holder: Holder
+
+    def install(self) -> None:
+        self.holder.set(self.target(), self.spec.site, as_class=self.spec.scope is Scope.CLASS)
+
+
+class Taps:
+    def __init__(self, session: Session, layers: Layers, optimizers: Optimizers) -> None:
+        self._session, self._layers, self._optimizers = session, layers, optimizers
+        self.by_target: IdentityMap[list[Tap]] = IdentityMap()
+        self._slots: dict[tuple[Any, ...], Slot] = {}
+
+    @property
+    def may_run_in_workers(self) -> bool:
+        return any(slot.audience for slot in list(self._slots.values()))
+
+    def add(self, target: Any, spec: Spec) -> Tap:
+        """Adding the same spec again changes nothing."""
+        taps = self.by_target.get(target) or []
+        for existing in taps:
+            if existing.spec == spec:
+                return existing
+        session = self._session
+        tap = Tap(
+            spec, reference(target, lambda _: session.forget(tap)), self._holder(target, spec)
+        )
+        tap.install()
+        self.by_target[target] = [*taps, tap]
+        session.on_undo(tap, lambda: self._uninstall(tap))
+        cls = target if spec.scope is Scope.CLASS else type(target)
+        if spec.attribute == "__iter__" and defining_class(cls, "__next__") is not None:
+            self.add(target, spec._replace(attribute="__next__"))
+        return tap
+
+    def remove(self, tap: Tap) -> None:
+        for other in self.by_target.get(tap.target()) or [tap]:
+            if other.spec.site == tap.spec.site:
+                self._session.undo(other)
+        self._session.sites.retire(tap.spec.site)
+
+    def site_of(self, target: Any, attribute: str) -> int | None:
+        """The site under which calls of `target.attribute` are timed."""
+        slots = [slot for slot in self._slots.values() if slot.place.name == attribute]
+        sites = [slot.audience.site(target, type(target)) for slot in slots]
+        return next((site for site in sites if site != wrappers.NOBODY), None)
+
+    def sites_within(self, tap: Tap) -> list[int]:
+        """Its own site, and those of more specific taps, which take its calls."""
+        cls = tap.target()
+
+        def covers(target: Any, other: Tap) -> bool:
+            if other.spec.attribute != tap.spec.attribute or other.holder is not tap.holder:
+                return False
+            if tap.spec.scope is not Scope.CLASS:
+                return target is cls
+            return cls in (target if other.spec.scope is Scope.CLASS else type(target)).__mro__
+
+        everything = self.by_target.items()
+        return [t.spec.site for target, taps in everything for t in taps if covers(target, t)]
+
+    def _uninstall(self, tap: Tap) -> None:
+        target = tap.target()
+        tap.holder.clear(target, as_class=tap.spec.scope is Scope.CLASS)
+        remaining = [other for other in self.by_target.get(target) or [] if other is not tap]
+        if remaining:
+            self.by_target[target] = remaining
+        else:
+            self.by_target.discard(target)
+        for other in remaining:
+            if other.holder is tap.holder:
+                other.install()
+
+    def _holder(self, target: Any, spec: Spec) -> Holder:
+        if spec.scope is Scope.LAYER:
+            return self._layers.holder(spec.stage)
+        if spec.scope is Scope.OPTIMIZER:
+            return self._optimizers
+        if spec.scope is Scope.ITEMS:
+            place = Place(Kind.INSTANCE_ATTRIBUTE, type(target), spec.attribute)
+        elif spec.scope is Scope.CLASS and defining_class(target, spec.attribute) is None:
+            place = Place(Kind.INSTANCE_ATTRIBUTE, target, spec.attribute)
+        else:
+            place = locate(target, spec.attribute)
+        timer = spec.stage if spec.stage in (*_LAYER_STAGES, "optimizer") else "call"
+        key = (place.kind, id(place.owner), place.name, timer)
+        if key not in self._slots:
+            wrap = functools.partial(self._wrap, place.name, timer)
+            self._slots[key] = (ItemSlot if spec.scope is Scope.ITEMS else Slot)(
+                self._session, place, wrap
+            )
+        return self._slots[key]
+
+    def _wrap(
+        self, name: str, timer: str, original: Callable[..., Any], audience: wrappers.Audience
+    ) -> Callable[..., Any]:
+        journal = self._session.journal
+        if lazy.is_lazy(original, name):
+            return lazy.timed_lazily(original, name, audience, journal)
+        if timer == "optimizer":
+            return self._optimizers.timed(original, audience)
+        if timer in _LAYER_STAGES:
+            return self._layers.timed(original, audience, timer)
+        if name in ("__getitem__", "create_item"):
+            return wrappers.timed_lookup(original, audience, journal)
+        return wrappers.timed(original, audience, journal)

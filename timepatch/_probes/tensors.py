@@ -1,0 +1,38 @@
+"""Find the tensors in a batch, or in a layer's arguments or result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import UserDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_PLAIN = (int, float, str, bytes, bool, type(None))
+
+
+def tensors_in(value: Any, depth: int = 5) -> Iterator[torch.Tensor]:
+    """Looks only into containers that can be read without running the user's code."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth:
+        for item in _contents(value):
+            if type(item) not in _PLAIN:
+                yield from tensors_in(item, depth - 1)
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple.__iter__(value)
+    if isinstance(value, list):
+        # A long list that starts with a number or a string is data, not structure.
+        is_data = list.__len__(value) > 64 and type(list.__getitem__(value, 0)) in _PLAIN
+        return () if is_data else list.__iter__(value)
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, UserDict):
+        return (vars(value).get("data"),)
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
