@@ -12,16 +12,58 @@ from timepatch._faults import TimepatchWarning
 from timepatch._version import __version__
 
 if TYPE_CHECKING:
-    from timepatch._timings import Timings
+    from timepatch._analysis.findings import Finding
+    from timepatch._analysis.what_if import Prediction
+    from timepatch._magic import load_ipython_extension
+    from timepatch._methods import (
+        time_method,
+        time_method_class,
+        untime_method,
+        untime_method_class,
+    )
+    from timepatch._output.comparison import Comparison
+    from timepatch._output.report import Report
+    from timepatch._profile import profile
+    from timepatch._recorder import Recorder
+    from timepatch._time_batch import time_batch
+    from timepatch._timings import Timings, compare, load
 
 _HOMES = {
+    "Comparison": "_output.comparison",
+    "Finding": "_analysis.findings",
+    "Prediction": "_analysis.what_if",
+    "Recorder": "_recorder",
+    "Report": "_output.report",
     "Timings": "_timings",
+    "compare": "_timings",
+    "load": "_timings",
+    "load_ipython_extension": "_magic",
+    "profile": "_profile",
+    "time_batch": "_time_batch",
+    "time_method": "_methods",
+    "time_method_class": "_methods",
+    "untime_method": "_methods",
+    "untime_method_class": "_methods",
 }
 
 __all__ = [
+    "Comparison",
+    "Finding",
+    "Prediction",
+    "Recorder",
+    "Report",
     "TimepatchWarning",
     "Timings",
     "__version__",
+    "compare",
+    "load",
+    "load_ipython_extension",
+    "profile",
+    "time_batch",
+    "time_method",
+    "time_method_class",
+    "untime_method",
+    "untime_method_class",
 ]
 
 

@@ -6,11 +6,18 @@ Imports are deferred: a process that only records must not pay for pandas.
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
+    from timepatch._analysis.what_if import Prediction
+    from timepatch._output.comparison import Comparison
+    from timepatch._output.report import Report
     from timepatch._tables.schema import Recording
 
 
@@ -49,3 +56,84 @@ class Timings:
         from timepatch._tables.schema import PUBLIC_STEPS
 
         return self._recording().steps[list(PUBLIC_STEPS)].copy()
+
+    def report(self) -> Report:
+        """What is slow, why, and what to try."""
+        from timepatch._output.report import Report
+
+        return Report(self._recording())
+
+    def what_if(
+        self,
+        *,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        scale: Mapping[str, float] | None = None,
+        loader: str | None = None,
+    ) -> Prediction:
+        """Predict the step time with other loader settings, or with some work scaled.
+
+        `scale` maps a stage or a name to a factor on its time; 0 removes it.
+        """
+        from timepatch._analysis.what_if import predict
+
+        return predict(
+            self._recording(),
+            num_workers=num_workers,
+            prefetch_factor=prefetch_factor,
+            scale=scale,
+            loader=loader,
+        )
+
+    def plot(self, kind: Literal["breakdown", "steps", "timeline"] = "breakdown") -> Axes:
+        """Draw the recording. Needs matplotlib."""
+        from timepatch._output.plots import plot
+
+        return plot(self._recording(), kind)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one Parquet file, and return its path with `{rank}` filled in."""
+        from timepatch._output.parquet import save
+
+        return save(self._recording(), path)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write the report and its pictures as one page that needs no network."""
+        from timepatch._output.html import write_html
+
+        return write_html(self._recording(), path)
+
+    def to_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write Chrome trace JSON, for Perfetto."""
+        from timepatch._output.trace import write_trace
+
+        return write_trace(self._recording(), path)
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def __rich__(self) -> Report:
+        return self.report()
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
+
+def load(*paths: str | os.PathLike[str]) -> Timings:
+    """Open saved recordings. Several paths are merged as the ranks of one job."""
+    from timepatch._output.parquet import load_recording
+
+    return Timings(load_recording(*paths))
+
+
+def compare(before: Timings, after: Timings) -> Comparison:
+    """Name what changed between two runs, beyond noise, and how their environments differ."""
+    from timepatch._output.comparison import Comparison
+
+    for name, given in (("before", before), ("after", after)):
+        if not isinstance(given, Timings):
+            raise TypeError(
+                f"compare() takes recordings, but `{name}` is a {type(given).__name__}; "
+                "open a saved run with timepatch.load(path)"
+            )
+    return Comparison(before._recording(), after._recording())

@@ -1,0 +1,241 @@
+"""Time one method."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from timepatch._patching.identity import reference
+from timepatch._patching.interrupts import uninterrupted
+from timepatch._patching.lookup import Kind, describe, is_patchable, locate
+from timepatch._patching.patches import ABSENT, Patch
+from timepatch._patching.views import Computed
+from timepatch._probes import roles
+from timepatch._probes.taps import Scope, Spec, Tap
+from timepatch._recorder import Recorder, all_or_nothing, running_recorder
+from timepatch._recording.rows import Site
+from timepatch._recording.stages import STAGES
+
+_timed: list[_Timed] = []  # oldest first
+_lock = threading.RLock()
+
+
+def time_method(
+    target: Any,
+    name: str,
+    *,
+    recorder: Recorder | None = None,
+    label: str | None = None,
+    stage: str | None = None,
+) -> Recorder:
+    """Time calls of `target.name` on this one object, class or Python module.
+
+    Until it is untimed, `target.time_of_<name>` lists the durations so far.
+
+    Args:
+        recorder: where the rows go. By default a new one, which stops when its last method
+            is untimed.
+        label: the rows' `name`, instead of `Class.method`.
+        stage: the rows' `stage`, instead of the one that the method's name suggests.
+    """
+    return _time(target, target, name, recorder, label, stage)
+
+
+def untime_method(target: Any, name: str) -> Recorder:
+    """Undo the newest `time_method(target, name)`, and return its recorder."""
+    return _untime(target, name)
+
+
+def time_method_class(
+    target: Any,
+    name: str,
+    *,
+    recorder: Recorder | None = None,
+    label: str | None = None,
+    stage: str | None = None,
+) -> Recorder:
+    """Like `time_method`, for all instances of a class. `target` is the class or an instance."""
+    if isinstance(target, ModuleType):
+        raise TypeError(f"{describe(target)} is not a class; use time_method for its functions")
+    return _time(_class_of(target), target, name, recorder, label, stage)
+
+
+def untime_method_class(target: Any, name: str) -> Recorder:
+    """Undo the newest `time_method_class(target, name)`, and return its recorder."""
+    return _untime(_class_of(target), name)
+
+
+@dataclass(eq=False)
+class _Timed:
+    target: Callable[[], Any]
+    name: str
+    options: tuple[str | None, str | None]
+    recorder: Recorder
+    owns_recorder: bool
+    tap: Tap
+    patches: list[Patch] = field(default_factory=list)
+
+    def is_for(self, target: Any, name: str) -> bool:
+        return self.target() is target and self.name == name
+
+    def durations(self) -> list[float]:
+        capture, calls = self.recorder._capture, self.recorder._recording().calls
+        names = [
+            capture.session.sites.all[site].name for site in capture.taps.sites_within(self.tap)
+        ]
+        mine = calls["name"].isin(names)
+        if self.tap.spec.stage != "backward":  # a layer has rows of that stage under its name
+            mine &= calls["stage"] != "backward"
+        return calls.loc[mine, "duration"].tolist()
+
+    def forget(self) -> None:
+        _timed.remove(self)
+        for patch in self.patches:
+            patch.undo()
+
+
+def _time(
+    target: Any,
+    example: Any,
+    name: str,
+    recorder: Recorder | None,
+    label: str | None,
+    stage: str | None,
+) -> Recorder:
+    _check_options(label, stage)
+    subject, scope, attribute = _subject(target, example, name)
+    with _lock:
+        for timed in _timed:
+            same_recorder = timed.owns_recorder if recorder is None else timed.recorder is recorder
+            if timed.is_for(target, name) and same_recorder and timed.options == (label, stage):
+                return timed.recorder
+        chosen = running_recorder(recorder)
+        chosen._stops_with_last_method |= recorder is None
+        with all_or_nothing(chosen, is_new=recorder is None):
+            capture, sites = chosen._capture, chosen._capture.session.sites
+            wanted = label or _default_name(target, name, scope)
+            given = stage or _default_stage(subject, attribute, scope)
+            undecided = stage is None and name in ("__getitem__", "__getitems__", "__iter__")
+            site = Site(sites.name(wanted, subject, attribute), given, may_be_dataset=undecided)
+            tap = capture.taps.add(
+                subject, Spec(scope, attribute, capture.session.add_site(site), given)
+            )
+            timed = _Timed(reference(target), name, (label, stage), chosen, recorder is None, tap)
+            _timed.append(timed)
+            capture.session.on_undo(timed, timed.forget)
+            _add_time_of(target, timed)
+    return chosen
+
+
+def _untime(target: Any, name: str) -> Recorder:
+    with _lock, uninterrupted():
+        timed = next((timed for timed in reversed(_timed) if timed.is_for(target, name)), None)
+        if timed is None:
+            raise ValueError(
+                f"{name!r} of {describe(target)} is not timed; {_advice(target, name)}"
+            )
+        recorder = timed.recorder
+        recorder._capture.session.undo(timed)
+        recorder._capture.taps.remove(timed.tap)
+        if recorder._stops_with_last_method and all(t.recorder is not recorder for t in _timed):
+            recorder.stop()
+    return recorder
+
+
+def _advice(target: Any, name: str) -> str:
+    if any(timed.is_for(type(target), name) for timed in _timed):
+        return "its class is, so use untime_method_class"
+    if any(type(timed.target()) is target and timed.name == name for timed in _timed):
+        return "an instance is, so use untime_method on that"
+    others = sorted({timed.name for timed in _timed if timed.target() is target})
+    if others:
+        return f"what is timed there is {', '.join(map(repr, others))}"
+    return "call time_method first. What profile() times is undone by its recorder's stop()"
+
+
+def _class_of(target: Any) -> type:
+    return target if isinstance(target, type) else type(target)
+
+
+def _check_options(label: Any, stage: Any) -> None:
+    if label is not None and (not isinstance(label, str) or not label):
+        raise TypeError(f"label must be a non-empty string, not {label!r}")
+    if stage is not None and stage not in STAGES:
+        raise ValueError(f"there is no stage {stage!r}; choose from {', '.join(STAGES)}")
+
+
+def _subject(target: Any, example: Any, name: str) -> tuple[Any, Scope, str]:
+    """What is really timed, and how. Raises if that can't be done."""
+    if isinstance(target, torch.nn.Module) and isinstance(name, str):
+        child = target if name == "forward" else dict(target.named_children()).get(name)
+        if child is not None:
+            return child, Scope.LAYER, "forward"
+    if isinstance(target, torch.optim.Optimizer) and name == "step":
+        return target, Scope.OPTIMIZER, name
+    place = locate(example, name)
+    if target is not example and place.kind in (Kind.FUNCTION, Kind.NAMESPACE_ENTRY):
+        raise TypeError(f"{describe(target)} is a built-in type; use time_method on the instance")
+    in_metaclass = isinstance(example, type) and not any(name in vars(c) for c in example.__mro__)
+    is_class = isinstance(target, type) and not in_metaclass
+    return target, Scope.CLASS if is_class else Scope.OBJECT, name
+
+
+def _default_name(target: Any, name: str, scope: Scope) -> str:
+    if scope is Scope.LAYER:
+        return roles.name_of(target) + ("" if name == "forward" else f".{name}")
+    if inspect.isfunction(target):
+        return roles.name_of(target)
+    is_named = isinstance(target, (type, ModuleType))
+    return f"{target.__name__ if is_named else type(target).__name__}.{name}"
+
+
+def _default_stage(subject: Any, name: str, scope: Scope) -> str:
+    cls = _class_of(subject)
+    if issubclass(cls, torch.nn.Module) and name == "forward":
+        return "loss" if scope is Scope.LAYER and roles.is_loss(subject) else "forward"
+    if issubclass(cls, torch.optim.Optimizer) and name == "step":
+        return "optimizer"
+    if name == "collate_fn":
+        return "collate"
+    if issubclass(cls, torch.utils.data.Dataset):
+        if name in ("__getitem__", "__getitems__", "__iter__"):
+            return "dataset"
+        if name in ("transform", "target_transform", "transforms"):
+            return "transform"
+    return "transform" if name == "__call__" and roles.is_transform(subject) else "call"
+
+
+def _add_time_of(target: Any, timed: _Timed) -> None:
+    """It lives on the class or behind a module's `__getattr__`, so no pickle or copy gets it."""
+    attribute = f"time_of_{timed.name}"
+    if isinstance(target, ModuleType):
+        build = functools.partial(_module_getattr, target.__name__, attribute, timed)
+        timed.patches.append(Patch(target, "__getattr__", build).apply())
+        return
+    is_class = timed.tap.spec.scope is Scope.CLASS
+
+    def compute(instance: Any, cls: type) -> Any:
+        return timed.durations() if is_class or instance is timed.target() is not None else ABSENT
+
+    host = target if is_class else type(target)
+    if is_patchable(host):
+        build = functools.partial(Computed, host, attribute, compute=compute)
+        timed.patches.append(Patch(host, attribute, build).apply())
+
+
+def _module_getattr(module: str, attribute: str, timed: _Timed, original: Any) -> Any:
+    def __getattr__(name: str) -> Any:
+        if name == attribute and timed in _timed:
+            return timed.durations()
+        if original is ABSENT:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return original(name)
+
+    return __getattr__

@@ -1,0 +1,146 @@
+"""Time a training loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from timepatch import _frameworks
+from timepatch._probes import parts, roles
+from timepatch._probes.instruments import Instruments
+from timepatch._recorder import Recorder, all_or_nothing, running_recorder, whole_number
+from timepatch._recording.rows import Rule
+from timepatch._recording.steps import Window
+
+# How to time one target, given the instruments and its name, if it has one.
+Plan = Callable[[Instruments, str | None], None]
+
+_SEARCH_DEPTH = 3
+
+
+def profile(
+    *targets: Any,
+    depth: int | None = None,
+    skip: int = 0,
+    steps: int | None = None,
+    recorder: Recorder | None = None,
+) -> Recorder:
+    """Start timing a training loop. Use the result in `with`, or call its `stop()` later.
+
+    Args:
+        targets: models, loaders, datasets, transforms, losses, optimizers, a fastai Learner, a
+            Lightning or Transformers Trainer, an object that holds any of these, or a dict of
+            them whose keys become their names. With none, whatever runs is discovered.
+        depth: how far into a model layers are timed; 0 times it as a whole.
+        skip: how many steps to leave out at the start.
+        steps: how many steps to record, after which the recorder stops by itself.
+        recorder: where the rows go; by default a new one.
+    """
+    depth = None if depth is None else whole_number("depth", depth, least=0)
+    skip = whole_number("skip", skip, least=0)
+    steps = None if steps is None else whole_number("steps", steps, least=1)
+    plans = [plan for target in targets for plan in _plans(target, None)]
+
+    def instrument(instruments: Instruments) -> None:
+        for plan, name in plans:
+            plan(instruments, name)
+        if not targets:
+            instruments.discover()
+
+    return start(instrument, depth=depth, skip=skip, steps=steps, recorder=recorder)
+
+
+def start(
+    instrument: Callable[[Instruments], None],
+    *,
+    skip: int,
+    steps: int | None,
+    depth: int | None = None,
+    recorder: Recorder | None = None,
+) -> Recorder:
+    chosen = running_recorder(recorder)
+    capture = chosen._capture
+    with all_or_nothing(chosen, is_new=recorder is None):
+        instruments = chosen._instruments = chosen._instruments or Instruments(capture)
+        instruments.depth = depth
+        _frameworks.follow(instruments)
+        instrument(instruments)
+        if skip or steps is not None:
+            rule = Rule.OPTIMIZER if capture.optimizers.known else Rule.MODEL
+            rule = Rule.LOADER if capture.loaders.watched else rule
+            computes = bool(capture.models or capture.optimizers.known)
+            capture.session.window = Window(skip, steps, rule, shares=computes)
+    chosen._stops_with_last_method = False
+    return chosen
+
+
+def _plans(target: Any, name: str | None) -> Iterator[tuple[Plan, str | None]]:
+    if type(target) in (list, tuple, dict) or isinstance(target, Mapping):
+        if not target:
+            raise ValueError(f"profile() got an empty {type(target).__name__}: nothing to time")
+        if isinstance(target, Mapping):
+            for key, value in target.items():
+                yield from _plans(value, str(key))
+        else:
+            for value in target:
+                yield from _plans(value, name)
+        return
+    if isinstance(target, (type, ModuleType)):
+        raise TypeError(
+            f"profile() needs objects, but got {target!r}; pass an instance, or use time_method"
+        )
+    plan = _plan(target, name or "", given=True)
+    found = [(plan, name)] if plan else list(_search(target, _SEARCH_DEPTH, {id(target)}))
+    if not found and callable(target):
+        kind = Instruments.loss if roles.takes_two_inputs(target) else Instruments.transform
+        found = [(_bound(kind, target), name)]
+    if not found and roles.is_indexed_like_a_dataset(target):
+        found = [(_bound(Instruments.dataset, target), name)]
+    if not found:
+        raise TypeError(
+            f"profile() found no model, loader, dataset, transform, loss or optimizer in this "
+            f"{type(target).__name__}. Pass those themselves, or nothing to discover what runs"
+        )
+    yield from found
+
+
+def _plan(value: Any, held_as: str, *, given: bool) -> Plan | None:
+    """`given` is False for what was only found inside a target."""
+    if (plan := _frameworks.plan(value)) is not None:
+        return plan
+    if isinstance(value, DataLoader):
+        return _bound(Instruments.loader, value)
+    if isinstance(value, torch.optim.Optimizer):
+        return _bound(Instruments.optimizer, value)
+    if roles.is_dataset(value, held_as):
+        return _bound(Instruments.dataset, value)
+    is_module = isinstance(value, torch.nn.Module)
+    if roles.is_transform(value, held_as):
+        return _bound(Instruments.transform, value)
+    if roles.is_loss(value, held_as) or (is_module and given and roles.takes_two_inputs(value)):
+        return _bound(Instruments.loss, value)
+    return functools.partial(_time_model, value) if is_module else None
+
+
+def _search(holder: Any, depth: int, seen: set[int]) -> Iterator[tuple[Plan, str | None]]:
+    for key, value in (parts.entries(holder) or parts.attributes(holder)).items():
+        if id(value) in seen or isinstance(value, (type, ModuleType, Recorder, torch.Tensor)):
+            continue
+        seen.add(id(value))
+        if (plan := _plan(value, str(key), given=False)) is not None:
+            yield plan, None
+        elif depth > 1:
+            yield from _search(value, depth - 1, seen)
+
+
+def _bound(method: Callable[..., Any], target: Any) -> Plan:
+    return lambda instruments, name: method(instruments, target, name)
+
+
+def _time_model(model: torch.nn.Module, instruments: Instruments, name: str | None) -> None:
+    instruments.capture.models.append(instruments.model(model, name))

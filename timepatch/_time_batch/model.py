@@ -1,0 +1,146 @@
+"""`time_batch` for plain PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from timepatch._frameworks import fastai
+from timepatch._probes import parts, private
+from timepatch._probes.instruments import Instruments
+from timepatch._probes.wrappers import Audience, timed
+from timepatch._profile import start
+from timepatch._recording.rows import Site
+from timepatch._time_batch import dry_run
+from timepatch._time_batch.state import State, preserved
+from timepatch._timings import Timings
+
+
+def time_model(
+    model: torch.nn.Module,
+    loader: Iterable[Any] | None = None,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    step_fn: Callable[[Any], object] | None = None,
+    num_batch: int = 10,
+    warmup: int = 2,
+) -> Timings:
+    window = dry_run.window(num_batch, warmup)
+    batches = _checked(loader, loss_fn, optimizer, step_fn)
+    is_loader = fastai.is_loader(batches)
+
+    def instrument(instruments: Instruments) -> None:
+        instruments.capture.models.append(instruments.model(model))
+        if is_loader:
+            instruments.loader(batches)
+        else:
+            instruments.watch(batches, None)
+        if loss_fn is not None:
+            instruments.loss(loss_fn)
+        if optimizer is not None:
+            instruments.optimizer(optimizer)
+        if step_fn is not None:
+            instruments.discover()
+
+    with preserved(model, loss_fn, optimizer, *[batches] * is_loader) as state:
+        state.remember_generators(batches)
+        with _own_workers(batches), _remembering_optimizers(state):
+            recorder = start(instrument, **window)
+            session = recorder._capture.session
+            site = session.add_site(Site("to_device", "to_device"))
+            move = timed(_mover(model), Audience(site), session.journal)
+            if step_fn is None:
+                _set_mode(model, training=loss_fn is not None)
+                step_fn = functools.partial(_step, model, loss_fn, optimizer, move)
+            follow = functools.partial(dry_run.followed, recorder, batches)
+            return dry_run.run(
+                recorder, (lambda: batches) if is_loader else follow, step_fn, **window
+            )
+
+
+def _checked(loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> Iterable[Any]:
+    iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    if not iterable or isinstance(loader, (str, dict, torch.Tensor)):
+        raise TypeError(
+            f"time_batch(model, loader) needs an iterable of batches, not {type(loader).__name__}; "
+            "for one batch, pass [(input, target)]"
+        )
+    for name, value in (("loss_fn", loss_fn), ("step_fn", step_fn)):
+        if value is not None and (not callable(value) or isinstance(value, type)):
+            raise TypeError(f"{name} must be a function or a module's instance, not {value!r}")
+    if optimizer is not None and (isinstance(optimizer, type) or not hasattr(optimizer, "step")):
+        raise TypeError(f"optimizer must be an optimizer's instance, not {optimizer!r}")
+    if optimizer is not None and loss_fn is None and step_fn is None:
+        raise ValueError("an optimizer needs gradients: pass loss_fn, or your own step_fn")
+    return loader  # type: ignore[no-any-return]
+
+
+def _set_mode(model: torch.nn.Module, *, training: bool) -> None:
+    if not (training and model.training):  # a model in training may have parts frozen on purpose
+        model.train(training)
+
+
+def _step(model: Any, loss_fn: Any, optimizer: Any, move: Any, batch: Any) -> None:
+    fields = tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
+    if isinstance(batch, dict) or len(fields) not in ((1, 2) if loss_fn is None else (2,)):
+        shape = f"{len(fields)} items" if len(fields) > 1 else f"a {type(batch).__name__}"
+        raise TypeError(
+            f"a batch must be (input, target), but this is {shape}; pass step_fn(batch)"
+        )
+    inputs, *target = move(fields)
+    if loss_fn is None:
+        with torch.no_grad():
+            model(inputs)
+        return
+
+    def closure() -> Any:
+        model.zero_grad()
+        loss = loss_fn(model(inputs), *target)
+        loss.backward()
+        return loss
+
+    with torch.enable_grad():
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(closure)
+        else:
+            closure()
+            if optimizer is not None:
+                optimizer.step()
+
+
+def _mover(model: torch.nn.Module) -> Callable[[Any], Any]:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+
+    def move(batch: Any) -> Any:
+        return batch if first is None else private.map_tensors(lambda t: t.to(first.device), batch)
+
+    return move
+
+
+@contextlib.contextmanager
+def _own_workers(loader: Any) -> Iterator[None]:
+    """Persistent workers hold random state that we could not rewind, so they are set aside."""
+    inner = parts.attributes(loader).get("base_dataloader", loader)
+    if not isinstance(inner, DataLoader):
+        yield
+        return
+    theirs = private.swap_iterator(inner, None)
+    try:
+        yield
+    finally:
+        private.shut_down(private.swap_iterator(inner, theirs))
+
+
+@contextlib.contextmanager
+def _remembering_optimizers(state: State) -> Iterator[None]:
+    """A `step_fn` may use an optimizer that we were not given."""
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: state.remember(optimizer)):
+        yield
