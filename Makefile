@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint browser bench soak test-versions
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/resnet18.py $(IMAGES)
+
+test: lint browser
+	$(BIN)/pytest -n 2 -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# The HTML page is tested in Chromium. Without one, that test is skipped.
+browser:
+	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
+		|| (apt-get update -qq && apt-get install -y -qq chromium >/dev/null)
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/what_if.py
+	$(BIN)/python benchmarks/ranks.py
+
+soak: $(VENV)/.dev
+	$(BIN)/python benchmarks/soak.py
+
+test-versions:
+	$(PYTHON) tests/versions.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[$*]'
+	touch $@

@@ -1,0 +1,110 @@
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import simulated_device
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from timepatch._patching import patches
+from timepatch._recording import clock
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+torch.set_num_threads(1)  # so that planted costs are not drowned by a fight for cores
+
+_SHARED_CLASSES = (
+    torch.nn.Module,
+    torch.Tensor,
+    torch.utils.data.DataLoader,
+    torch.utils.data.Subset,
+    torch.utils.data.dataloader._BaseDataLoaderIter,
+    torch.utils.data.dataloader._MultiProcessingDataLoaderIter,
+    multiprocessing.process.BaseProcess,
+    multiprocessing.reduction.ForkingPickler,
+)
+_LONG_LIVED = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
+
+
+def _ours_on_shared_classes():
+    return [
+        f"{cls.__name__}.{name}"
+        for cls in _SHARED_CLASSES
+        for name, value in vars(cls).items()
+        if "timepatch" in type(value).__module__
+        or f"timepatch{os.sep}_" in getattr(getattr(value, "__code__", None), "co_filename", "")
+    ]
+
+
+def _children():
+    found = []
+    for child in psutil.Process().children():
+        try:
+            command = " ".join(child.cmdline())
+        except psutil.Error:
+            continue
+        if command and not any(name in command for name in _LONG_LIVED):
+            found.append((child.pid, command))
+    return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks():
+    """After every test, no patch, hook, signal handler or process of its making is left."""
+    hooks = len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)
+    handler, before = signal.getsignal(signal.SIGINT), _children()
+    yield
+    patches.sweep()
+    left = [f"{patch.owner!r}.{patch.name}" for patch in patches._laid]
+    for patch in patches._laid.copy():  # one leak should fail one test, not all that follow
+        patch.undo()
+    patches._laid.clear()
+    assert not left
+    assert not _ours_on_shared_classes()
+    assert not [finder for finder in sys.meta_path if "timepatch" in type(finder).__module__]
+    assert (len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)) == hooks
+    assert signal.getsignal(signal.SIGINT) == handler
+    deadline = time.monotonic() + 10
+    while set(_children()) - set(before) and time.monotonic() < deadline:
+        gc.collect()  # a loader's workers end when it is collected
+        time.sleep(0.05)
+    assert not set(_children()) - set(before)
+
+
+class FakeClock:
+    """Stands still but for `sleep`, and a nanosecond for each reading."""
+
+    def __init__(self):
+        self._ticks, self._slept = itertools.count(1), 0
+
+    def __call__(self):
+        return next(self._ticks) + self._slept
+
+    def sleep(self, seconds):
+        self._slept += round(seconds * 1e9)
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """An injected clock. Code that calls `planted.spend(seconds)` takes exactly that long."""
+    import planted
+
+    fake_clock = FakeClock()
+    monkeypatch.setattr(clock, "now", fake_clock)
+    monkeypatch.setattr(planted, "spend", fake_clock.sleep)
+    return fake_clock
+
+
+@pytest.fixture
+def simulation(monkeypatch):
+    return simulated_device.install(monkeypatch)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
