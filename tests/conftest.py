@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from timepatch._patching import patches
+from timepatch._probes import capture
 from timepatch._recording import clock
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -28,6 +29,7 @@ _SHARED_CLASSES = (
     multiprocessing.process.BaseProcess,
     multiprocessing.reduction.ForkingPickler,
 )
+_MODULE_CALL = torch.nn.Module.__call__.__code__
 _LONG_LIVED = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
 
 
@@ -61,11 +63,11 @@ def nothing_leaks():
     yield
     patches.sweep()
     left = [f"{patch.owner!r}.{patch.name}" for patch in patches._laid]
-    for patch in patches._laid.copy():  # one leak should fail one test, not all that follow
-        patch.undo()
-    patches._laid.clear()
+    for running in list(capture._running.values()):  # a leak should fail one test, not all after
+        running.stop()
     assert not left
     assert not _ours_on_shared_classes()
+    assert torch.nn.Module.__call__.__code__ is _MODULE_CALL
     assert not [finder for finder in sys.meta_path if "timepatch" in type(finder).__module__]
     assert (len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)) == hooks
     assert signal.getsignal(signal.SIGINT) == handler

@@ -124,9 +124,10 @@ def _time(
             given = stage or _default_stage(subject, attribute, scope)
             undecided = stage is None and name in ("__getitem__", "__getitems__", "__iter__")
             site = Site(sites.name(wanted, subject, attribute), given, may_be_dataset=undecided)
-            tap = capture.taps.add(
-                subject, Spec(scope, attribute, capture.session.add_site(site), given)
-            )
+            number = capture.session.add_site(site)
+            held = scope is Scope.CLASS and locate(example, name).kind is Kind.INSTANCE_ATTRIBUTE
+            tap = capture.taps.add(subject, Spec(scope, attribute, number, given, held))
+            capture.processes.needed_everywhere = True
             timed = _Timed(reference(target), name, (label, stage), chosen, recorder is None, tap)
             _timed.append(timed)
             capture.session.on_undo(timed, timed.forget)
@@ -198,6 +199,8 @@ def _default_name(target: Any, name: str, scope: Scope) -> str:
 
 def _default_stage(subject: Any, name: str, scope: Scope) -> str:
     cls = _class_of(subject)
+    if name in ("forward", "__call__") and roles.is_transform(subject):
+        return "transform"
     if issubclass(cls, torch.nn.Module) and name == "forward":
         return "loss" if scope is Scope.LAYER and roles.is_loss(subject) else "forward"
     if issubclass(cls, torch.optim.Optimizer) and name == "step":
@@ -209,7 +212,7 @@ def _default_stage(subject: Any, name: str, scope: Scope) -> str:
             return "dataset"
         if name in ("transform", "target_transform", "transforms"):
             return "transform"
-    return "transform" if name == "__call__" and roles.is_transform(subject) else "call"
+    return "call"
 
 
 def _add_time_of(target: Any, timed: _Timed) -> None:

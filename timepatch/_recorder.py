@@ -83,6 +83,7 @@ class Recorder(Timings):
     def __enter__(self) -> Recorder:
         with uninterrupted():
             self._capture.engage()
+        self._capture.processes.needed_everywhere |= self._instruments is None  # for spans
         return self
 
     def __exit__(

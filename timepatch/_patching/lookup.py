@@ -9,7 +9,7 @@ from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from timepatch._patching.functions import can_redirect
-from timepatch._patching.patches import ABSENT
+from timepatch._patching.patches import ABSENT, unpatched
 from timepatch._patching.views import is_data_descriptor, undressed
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -41,7 +41,11 @@ def is_patchable(cls: type) -> bool:
 
 
 def defining_class(cls: type, name: str) -> type | None:
-    return next((base for base in cls.__mro__ if name in vars(base)), None)
+    return next((base for base in cls.__mro__ if _defines(base, name)), None)
+
+
+def _defines(cls: type, name: str) -> bool:
+    return name in vars(cls) and unpatched(cls, name) is not ABSENT
 
 
 def locate(target: Any, name: str) -> Place:
@@ -59,7 +63,7 @@ def locate(target: Any, name: str) -> Place:
     is_class = isinstance(target, type) and defining_class(target, name) is not None
     cls: type = target if is_class else type(target)
     owner = defining_class(cls, name)
-    found = ABSENT if owner is None else vars(owner)[name]
+    found = ABSENT if owner is None else unpatched(owner, name)
     is_special = name.startswith("__") and name.endswith("__")
     overridden = not (is_class or is_special) and name in getattr(target, "__dict__", ())
     if isinstance(found, (property, functools.cached_property)):

@@ -99,6 +99,14 @@ def write_attribute(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
+def unpatched(owner: Any, name: str) -> Any:
+    """What `owner` itself would hold under this name, were it not for us."""
+    for patch in _laid:
+        if patch.owner is owner and patch.name == name:
+            return patch._original
+    return vars(owner).get(name, ABSENT)
+
+
 def sweep() -> None:
     """Remove every undone patch that nobody covers any more."""
     with _lock:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
+import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +30,7 @@ Dress = Callable[[Any, Any, type], Any]
 
 class StandIn(_Proxy):
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ((self.__wrapped__,), 0)
+        return reduce_displaced(undressed(self)) or (operator.getitem, ((self.__wrapped__,), 0))
 
     def __copy__(self) -> Any:
         return copy.copy(self.__wrapped__)
@@ -79,6 +82,20 @@ def undressed(value: Any) -> Any:
     while issubclass(type(value), StandIn):
         value = value.__wrapped__
     return value
+
+
+def reduce_displaced(function: Any) -> Any:
+    """How to pickle a function whose name leads to our wrapper, which pickle would refuse."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    path = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if module is None or not isinstance(path, str):
+        return None
+    found: Any = module
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if found is function or inspect.unwrap(found, stop=lambda f: f is function) is not function:
+        return None
+    return pkgutil.resolve_name, (f"{module.__name__}:{path}",)
 
 
 class _View(_Proxy):

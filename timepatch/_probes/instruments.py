@@ -65,7 +65,11 @@ class Instruments:
     def watch(self, loader: Any, name: str | None) -> Loader:
         """Make a loader's waits and steps count, whatever is timed inside it."""
         self.capture.transfers.engage()
-        return self.capture.loaders.register(loader, name, watch=True)
+        known, watched = self.capture.loaders.register(loader, name), self.capture.loaders.watched
+        if known.site not in watched:
+            watched.add(known.site)
+            self._unless_stopping(known, lambda: watched.discard(known.site))
+        return known
 
     def method(
         self, target: Any, attribute: str, name: str, stage: str, scope: Scope = Scope.OBJECT
@@ -111,7 +115,7 @@ class Instruments:
 
     def dataset(self, dataset: Any, name: str | None = None) -> None:
         for part in _datasets_in(dataset):
-            self._datasets[part] = True
+            self._remember_dataset(part)
             self._dataset_methods(part, name if part is dataset else None)
             for attribute, value in _held(part):
                 if roles.is_transform(value, attribute):
@@ -153,6 +157,15 @@ class Instruments:
         else:
             self.session.not_measured[name] = "it is built in, and can't be patched"
 
+    def _remember_dataset(self, dataset: Any) -> None:
+        if dataset not in self._datasets:
+            self._datasets[dataset], held = True, reference(dataset)
+            self.session.on_undo(object(), lambda: self._datasets.discard(held()))
+
+    def _unless_stopping(self, key: Any, undo: Callable[[], None]) -> None:
+        """For what a failed `profile` must take back, but a finished recording still needs."""
+        self.session.on_undo(key, lambda: None if self.session.stopped else undo())
+
     def _follow_computation(self) -> None:
         self.capture.backward.engage()
         self.capture.transfers.engage()
@@ -163,7 +176,7 @@ class Instruments:
         if (layer is not None and layer.whole) or (self.depth is not None and depth > self.depth):
             return self._leave_untimed(module)
         for name, child in module.named_children():
-            if self._ours.get(child):
+            if self.times(child, "forward") and child in known:
                 continue  # shared, or a target in its own right: it keeps its first name
             if private.is_loss_module(child):
                 self.loss(child)
@@ -211,7 +224,11 @@ class Instruments:
         if dataset is None:
             return
         derived = self._datasets and any(part in self._datasets for part in _datasets_in(dataset))
-        if self.discovering or derived or (known is not None and known.watched):
+        if (
+            self.discovering
+            or derived
+            or (known is not None and self.capture.loaders.is_watched(known))
+        ):
             self.loader(loader)
 
     def _found(self, module: torch.nn.Module) -> None:

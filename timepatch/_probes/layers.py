@@ -18,6 +18,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from timepatch._faults import contained
+from timepatch._patching.functions import FunctionPatch, can_redirect
 from timepatch._patching.identity import IdentityMap
 from timepatch._patching.patches import Patch
 from timepatch._probes import private
@@ -73,7 +74,7 @@ class Layers:
         self._first_model: int | None = None
         self._keys = itertools.count()
         self._patch: Patch | None = None
-        self._holders = {stage: _Holder(self, stage) for stage in ("forward", "loss")}
+        self._holders: dict[str, _Holder] = {}
         self._run = self._make_runner()
 
     def holder(self, stage: str) -> _Holder:
@@ -81,9 +82,13 @@ class Layers:
 
     def engage(self) -> None:
         if self._patch is None or not self._patch.active:
-            self._session.imports.shield("torch._dynamo")
-            self._patch = Patch(torch.nn.Module, "__call__", self._module_call).apply()
-            self._session.keep(self._patch)
+            call: Any = vars(torch.nn.Module)["__call__"]
+            # TorchDynamo skips `__call__` only while it is the very function that torch defined.
+            if can_redirect(call):
+                self._patch = FunctionPatch(call, self._module_call)
+            else:  # another library has put something else there
+                self._patch = Patch(torch.nn.Module, "__call__", self._module_call)
+            self._session.keep(self._patch.apply())
 
     def release(self) -> None:
         if self._patch is not None and not self.known and self.discover is None:

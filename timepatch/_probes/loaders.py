@@ -31,7 +31,6 @@ Function = Callable[..., Any]
 class Loader:
     site: int
     name: str
-    watched: bool = False  # else it counts only if something timed runs inside it
     collate_site: int | None = None
     epochs: Iterator[int] = field(default_factory=itertools.count)
 
@@ -84,7 +83,7 @@ class Loaders:
         session.intercept(names.WorkerIterator, "_get_data", self._receive)
         session.intercept(names.WorkerIterator, "_shutdown_workers", self._shut_down)
 
-    def register(self, loader: Any, name: str | None = None, *, watch: bool = False) -> Loader:
+    def register(self, loader: Any, name: str | None = None) -> Loader:
         known, sites = self.known.get(loader), self._session.sites
         if known is None:
             kind = type(loader).__name__
@@ -93,10 +92,11 @@ class Loaders:
             known = self.known[loader] = Loader(
                 self._session.add_site(Site(wait, "wait", given)), given
             )
-        if watch:
-            known.watched = True
-            self.watched.add(known.site)
         return known
+
+    def is_watched(self, loader: Loader) -> bool:
+        """Any other loader counts only if something timed runs inside it."""
+        return loader.site in self.watched
 
     def facts(self, loader: Any) -> LoaderFacts:
         translated = (translate(loader) for translate in self.translators)
@@ -258,7 +258,7 @@ class Loaders:
     def wait(self, take: Function, delivered: ReadAhead, current: OpenPass | None) -> Any:
         """Time one request of the loop. `take` leaves the batch's identity in `delivered`."""
         session, usage = self._session, clock.usage()
-        if session.window is not None and current is not None and current.loader.watched:
+        if session.window is not None and current is not None and self.is_watched(current.loader):
             session.window.ask(current.job.pass_key, session.computed, usage)
         session.between_steps()
         computed, failure, start = session.computed, None, clock.now()
@@ -284,7 +284,7 @@ class Loaders:
             taken[asked] = None
         for current, task in taken.items():
             note = request._replace(pass_key=current.job.pass_key, task=task)
-            if current.loader.watched and not session.is_child:
+            if self.is_watched(current.loader) and not session.is_child:
                 session.rule = max(session.rule, Rule.LOADER)
                 session.mark(note)
             else:
@@ -326,7 +326,7 @@ class Loaders:
     def _mark_end(self, current: OpenPass, *, exhausted: bool, abandoned: bool = False) -> None:
         usage = None if abandoned else clock.usage()
         end = PassEnd(current.job.pass_key, clock.now(), exhausted, abandoned, usage)
-        if current.loader.watched:
+        if self.is_watched(current.loader):
             self._session.mark(end)
         else:
             self._session.journal.note(end)

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -27,6 +27,7 @@ from torch.utils.data import get_worker_info
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
 from timepatch._patching.patches import ABSENT, Patch
+from timepatch._patching.views import reduce_displaced
 from timepatch._probes import parts
 from timepatch._probes.fetching import Fetching, Job
 from timepatch._probes.loaders import Loaders
@@ -35,6 +36,7 @@ from timepatch._probes.taps import Scope, Spec, Taps
 from timepatch._recording.mailbox import Address, Line, Mailbox
 
 _COLLECT_EVERY = 1.0  # seconds; what is still in the manager is lost if it dies
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _TASK_SENDERS = ("_handle_tasks", "_feed")  # the threads that pickle a pool's or a queue's items
 
 
@@ -79,6 +81,7 @@ class Processes:
         self._key, self._session, self._taps = key, session, taps
         self._loaders, self._fetching = loaders, fetching
         self.mailbox = Mailbox(None)
+        self.needed_everywhere = False  # else a loader's workers matter only if it is timed
         self._owner = os.getpid()
         self._line: Line | None = None
         self._thread = _Thread()
@@ -118,7 +121,8 @@ class Processes:
 
     def _is_needed(self) -> bool:
         starting = self._loaders.thread.starting
-        return starting is None or starting.loader.watched or self._taps.may_run_in_workers
+        is_watched = starting is None or self._loaders.is_watched(starting.loader)
+        return is_watched or self.needed_everywhere or self._taps.may_run_in_workers
 
     def _starting_job(self) -> Job | None:
         starting = self._loaders.thread.starting
@@ -177,6 +181,8 @@ class Processes:
                 specs = [t.spec for t in timed[id(value)] if not _travels_by_name(value, t.spec)]
                 if specs and self._is_sending_to_child() and (ticket := self._ticket()):
                     return self.adopt, (value, ticket, specs)
+            if type(value) in _FUNCTIONS and (by_name := reduce_displaced(value)):
+                return by_name
             return NotImplemented if original is ABSENT else original(pickler, value)
 
         return reducer_override

@@ -33,6 +33,7 @@ class Spec(NamedTuple):
     attribute: str
     site: int
     stage: str
+    on_instances: bool = False  # for a class: the callable is in each instance's `__dict__`
 
 
 class Holder(Protocol):
@@ -58,7 +59,7 @@ class Taps:
 
     @property
     def may_run_in_workers(self) -> bool:
-        return any(slot.audience for slot in list(self._slots.values()))
+        return any(slot.audience and key[-1] == "call" for key, slot in self._slots.copy().items())
 
     def add(self, target: Any, spec: Spec) -> Tap:
         """Adding the same spec again changes nothing."""
@@ -123,7 +124,7 @@ class Taps:
             return self._optimizers
         if spec.scope is Scope.ITEMS:
             place = Place(Kind.INSTANCE_ATTRIBUTE, type(target), spec.attribute)
-        elif spec.scope is Scope.CLASS and defining_class(target, spec.attribute) is None:
+        elif spec.scope is Scope.CLASS and spec.on_instances:
             place = Place(Kind.INSTANCE_ATTRIBUTE, target, spec.attribute)
         else:
             place = locate(target, spec.attribute)

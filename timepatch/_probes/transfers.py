@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from timepatch._patching.patches import Patch
 from timepatch._patching.views import class_view
@@ -59,7 +59,7 @@ class Transfers:
 
     def _dress(self, name: str, method: Any, tensor: Any, cls: type) -> Any:
         """`Tensor.to` itself stays what it was: `__torch_function__` tables are keyed by it."""
-        if tensor is None or is_dynamo_compiling() or self._session.is_child:
+        if tensor is None or is_compiling() or self._session.is_child:
             return method
         return functools.partial(self._call, name, method, tensor)
 
