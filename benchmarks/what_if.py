@@ -3,8 +3,8 @@
     python benchmarks/what_if.py [JOB ...]
 
 Each job is recorded at 0, 1, 2, 4 and 8 workers. Each recording predicts the other four counts, and
-two of them also predict a removed transform and a layer twice as fast. The truth is a separate run
-without timepatch, on the benchmark's own clock.
+two of them also predict a removed transform and a layer twice as fast. The truth is two separate
+runs without timepatch, on the benchmark's own clock.
 """
 
 import argparse
@@ -159,9 +159,11 @@ def train(model, loader, optimizer, steps):
     return ends
 
 
-def really(*parts):
-    ends = train(*parts, LEAD_IN + STEPS)
-    return (ends[-1] - ends[LEAD_IN - 1]) / STEPS
+def really(*job):
+    """The mean step time of two real runs, and how far apart they were."""
+    runs = [train(*prepare(*job), LEAD_IN + STEPS) for _ in range(2)]
+    first, second = ((ends[-1] - ends[LEAD_IN - 1]) / STEPS for ends in runs)
+    return (first + second) / 2, abs(second / first - 1)
 
 
 def recorded(*parts):
@@ -176,6 +178,7 @@ class Case:
     question: str
     predicted: timepatch.Prediction
     real: float
+    noise: float  # how far two real runs of the same thing were apart
 
     @property
     def error(self):
@@ -187,17 +190,17 @@ def cases(job, folder):
     recordings, truth = {}, {}
     for workers in WORKERS:
         recordings[workers] = recorded(*prepare(build, Variant(), workers, folder))
-        truth[workers] = really(*prepare(build, Variant(), workers, folder))
+        truth[workers] = really(build, Variant(), workers, folder)
     for before, after in itertools.permutations(WORKERS, 2):
         predicted = recordings[before].what_if(num_workers=after)
-        yield Case(job, f"{before} to {after} workers", predicted, truth[after])
+        yield Case(job, f"{before} to {after} workers", predicted, *truth[after])
     scales = {f"no {transform}": (Variant(without_transform=True), {transform: 0})}
     if layer:
         scales["layer twice as fast"] = (Variant(half_layer=True), {layer: 0.5})
     for workers, (words, (variant, scale)) in itertools.product(SCALED_AT, scales.items()):
-        real = really(*prepare(build, variant, workers, folder))
+        real = really(build, variant, workers, folder)
         predicted = recordings[workers].what_if(scale=scale)
-        yield Case(job, f"{words}, {workers} workers", predicted, real)
+        yield Case(job, f"{words}, {workers} workers", predicted, *real)
 
 
 def summarise(name, found):
@@ -210,6 +213,7 @@ def summarise(name, found):
         f"{worst.error:+.0%}",
         worst.question if name == worst.job else f"{worst.job}, {worst.question}",
         f"{covered / len(found):.0%}",
+        f"{statistics.median(case.noise for case in found):.1%}",
     )
 
 
@@ -221,7 +225,7 @@ def main():
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    headings = ("job", "cases", "median error", "worst", "worst case", "within range")
+    headings = ("job", "cases", "median error", "worst", "worst case", "in range", "rerun noise")
     table, everything = Table(*headings, box=box.MARKDOWN), []
     with tempfile.TemporaryDirectory() as folder:
         write_photos(folder)

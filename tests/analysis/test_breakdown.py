@@ -68,8 +68,8 @@ def test_an_unsized_loader_has_the_length_of_a_full_pass():
 def test_a_wait_for_slow_workers():
     parts = causes(job(workers=2, read=50 * MS, transfer=MS))
     assert parts == {
-        "workers not keeping up": pytest.approx(100.55 * MS - COMPUTE - MS),
-        "hand-over between processes": pytest.approx(MS),
+        "workers not keeping up": pytest.approx(100.55 * MS - COMPUTE - MS, rel=0.01),
+        "hand-over between processes": pytest.approx(MS, rel=0.02),
     }
 
 

@@ -71,6 +71,11 @@ def test_more_workers_change_the_wait_and_the_settings_but_not_the_work():
     assert "3.8x faster" in text(comparison)
 
 
+def test_moving_loading_into_workers_is_the_cause_and_not_the_new_wait_for_them():
+    comparison = compare(job(read=50 * MS), job(workers=4, read=50 * MS))
+    assert "With 4 workers instead of 0, the wait for data went from 201 ms" in text(comparison)
+
+
 def test_time_lost_in_untimed_code_is_seen():
     assert "largest change is in untimed code" in text(compare(job(), job(other=0.05)))
 

@@ -87,6 +87,12 @@ class TestComputeBound:
         layers = {"Net": MS, "Net.a": MS, "Net.a.conv": 20 * MS, "Net.b": 5 * MS}
         assert findings(job(workers=2, layers=layers))["compute_bound"].name == "Net.a.conv"
 
+    def test_advises_on_the_whole_model_when_no_layer_stands_out(self):
+        layers = {"Net": 0.0} | {f"Net.{n}": MS for n in range(30)} | {"Net.7": 2 * MS}
+        finding = findings(job(workers=2, steps=8, layers=layers))["compute_bound"]
+        assert finding.name == "Net.7"
+        assert "no layer stands out" in finding.message
+
     def test_prefers_device_time_to_the_call_that_waits(self):
         assert findings(job(device="sim:0", sync=0.0))["compute_bound"].name == "Net.body"
 

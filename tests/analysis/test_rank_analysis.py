@@ -63,6 +63,12 @@ def test_the_bottleneck_and_predictions_are_the_stragglers():
     assert merged.what_if(scale={READ: 0}).speedup > 2
 
 
+def test_one_rank_alone_does_not_blame_its_model_for_waiting():
+    alone = " ".join(str(Timings(job(world_size=2, **WAITING)).report()).split())
+    assert "may be a wait for other ranks" in alone
+    assert "twice as fast" not in alone
+
+
 def test_missing_ranks_are_named():
     some = made_up.merged(job(world_size=4), job(rank=2, world_size=4))
     assert "ranks 1 and 3 are missing" in str(Timings(some).report())

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from timepatch._analysis.arrays import Flags, mean, ratio, total
+from timepatch._analysis.arrays import Flags, mean, ratio
 from timepatch._analysis.breakdown import fetch_cpu, wait_name
 from timepatch._analysis.calls import COMPUTING
 from timepatch._analysis.findings import Finding, Lead, gain
@@ -17,6 +17,7 @@ from timepatch._analysis.workload import Change, faster
 
 _WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _STARVED = 0.15  # the share of a step spent waiting for loading
+_STANDS_OUT = 0.15  # a layer's share of all computing
 
 
 def loader_starved(model: Model) -> Lead | None:
@@ -34,7 +35,8 @@ def loader_starved(model: Model) -> Lead | None:
         )
     else:
         message = f"Loading runs in the main process and takes {waiting}. "
-    headline = f"Limited by data loading: {percent(share)} of a step is spent waiting for data"
+    spent_on = "waiting for workers" if loop.workers else "loading in the main process"
+    headline = f"Limited by data loading: {percent(share)} of a step is spent {spent_on}"
     if not model.knows_fetches:
         message += "The workers sent no timings, so the cause was not measured."
         return Lead(Finding("loader_starved", name, message, None), None, f"{headline}.", share)
@@ -42,10 +44,11 @@ def loader_starved(model: Model) -> Lead | None:
     saving = model.saving(_loading_faster(model, name, spent))
     remedy = f"Making {name if spent else 'loading'} twice as fast would {gain(saving)}."
     if spent:
-        message += f"{name} takes {percent(spent)} of loading{_nature(loop)}. "
-        headline += f", {'mostly' if spent > 0.5 else 'most of all'} for {name}"
+        message += f"{name} takes {percent(spent)} of loading{_runner_up(loop, spent)}. "
+        headline += f", and {name} is the slowest part"
     else:
-        message += f"Nothing inside the loader was timed{_nature(loop)}. "
+        message += "Nothing inside the loader was timed. "
+    message += _nature(loop)
     advice = remedy
     if loop.settings.get("kind") != "iterable":
         workers, with_workers, words = _worker_advice(model)
@@ -65,11 +68,23 @@ def compute_bound(model: Model) -> Lead | None:
     if loop.workers and _starved_share(loop) >= _STARVED:
         return None  # the workers set the pace, however much of the step the model fills
     name, cost = next(iter(costs.items()))
-    saving = model.saving(faster(loop.calls.named(name)))
-    message = (
-        f"{name} costs the most, {seconds(cost)} a step{_directions(loop, name)}. "
-        f"Making it twice as fast would {gain(saving)}."
-    )
+    if (loop.environment.get("world_size") or 1) > 1 and _is_whole_backward(loop, name):
+        return _exchanging_gradients(name, cost, ratio(cost, loop.step_time), share)
+    headline = f"Limited by the model: computing takes {percent(share)} of a step"
+    message = f"{name} costs the most, {seconds(cost)} a step{_directions(loop, name)}"
+    if cost >= _STANDS_OUT * sum(costs.values()):
+        saving = model.saving(faster(loop.calls.named(name)))
+        headline += f", and {name} costs the most ({percent(cost / loop.step_time)})."
+        message += f". Making it twice as fast would {gain(saving)}."
+        remedy: str | None = f"Making {name} twice as fast would {gain(saving)}."
+    else:
+        saving, remedy = model.saving(faster(_computing(loop))), None
+        headline += f", spread over many layers; {name} costs the most, at "
+        headline += f"{percent(cost / loop.step_time)}."
+        message += (
+            ", but no layer stands out. Speed up the whole model (smaller inputs, lower "
+            f"precision, torch.compile): twice as fast would {gain(saving)}."
+        )
     if loop.batches_per_step and model.knows_fetches:
         free = model.saving(Change(loading=0.0, transfer=0.0))
         if loop.workers:
@@ -79,11 +94,6 @@ def compute_bound(model: Model) -> Lead | None:
             message += f" {gain(free)}."
         elif free < _STARVED:
             message += f" Free loading would {gain(free)}."
-    headline = (
-        f"Limited by the model: computing takes {percent(share)} of a step, and {name} costs the "
-        f"most ({percent(cost / loop.step_time)})."
-    )
-    remedy = f"Making {name} twice as fast would {gain(saving)}."
     return Lead(Finding("compute_bound", name, message, saving), remedy, headline, share)
 
 
@@ -131,6 +141,24 @@ def accelerator_unused(model: Model) -> Lead | None:
     return Lead(Finding("accelerator_unused", name, message, saving), remedy)
 
 
+def _is_whole_backward(loop: Loop, name: str) -> bool:
+    calls = loop.calls
+    return bool((calls.named(name) & calls.outermost(calls.in_stage("backward"))).any())
+
+
+def _exchanging_gradients(name: str, cost: float, share: float, explains: float) -> Lead:
+    message = (
+        f"{name} spends {seconds(cost)} a step in no layer. That is where ranks exchange gradients "
+        "and wait for the slowest. With every rank's file loaded and no straggler found, suspect "
+        "the exchange itself: the network, or the size of the gradients."
+    )
+    headline = (
+        f"{percent(share)} of a step is in backward but in no layer, which may be a wait for "
+        "other ranks or the exchange of gradients."
+    )
+    return Lead(Finding("compute_bound", name, message, None), None, headline, explains)
+
+
 def _computing(loop: Loop) -> Flags:
     return loop.calls.in_loop & loop.calls.in_stage(*COMPUTING) & ~loop.loading
 
@@ -168,16 +196,22 @@ def _loading_faster(model: Model, name: str, spent: float) -> Change:
     return faster(loop.loading & loop.calls.named(name)) if spent else Change(loading=0.5)
 
 
+def _runner_up(loop: Loop, share_of_first: float) -> str:
+    costs = list(loop.costs(loop.loading & ~loop.calls.in_stage("wait")).items())
+    share = share_of_first * costs[1][1] / costs[0][1] if len(costs) > 1 else 0.0
+    return f", and {costs[1][0]} {percent(share)}" if share >= 0.15 else ""
+
+
 def _nature(loop: Loop) -> str:
     use = fetch_cpu(loop)
     if use is None:
         return ""
     if (use.queued or 0) > max(use.computing, use.idle):
-        return ", and loading mostly queues for a core"
+        return "Loading mostly queues for a core. "
     if use.computing >= use.idle:
-        return ", and loading is mostly computation"
+        return "Loading is mostly computation. "
     causes = "I/O or sleep" if use.queued is not None else "I/O, sleep or a fight for cores"
-    return f", and loading is mostly off the CPU ({causes})"
+    return f"Loading is mostly off the CPU ({causes}). "
 
 
 def _worker_advice(model: Model) -> tuple[int, float, str]:
@@ -193,10 +227,11 @@ def _worker_advice(model: Model) -> tuple[int, float, str]:
     best = next(number for number, time in times.items() if time <= 1.08 * min(times.values()))
     saving = 1 - times[best] / model.baseline
     if best == loop.workers:
-        used = total(loop.steps["process_cpu_time"])
-        used += total(loop.batches["process_cpu_time"]) if loop.workers else 0.0
-        full = loop.cores and ratio(used, total(loop.durations)) >= 0.7 * loop.cores
-        why = f", since the {count(loop.cores or 0, 'core')} would be full" if full else ""
+        why = ""
+        if counts and loop.cores:
+            others = " with other programs" if model.shares_cores else ""
+            why = f": they would only share the {count(loop.cores, 'core')}{others}"
+            why = why if (use := fetch_cpu(loop)) and use.idle < 0.5 else ""
         return best, 0.0, f"More workers would gain little{why}."
     words = f"num_workers={best} would {gain(saving)}"
     if loop.settings.get("iterable"):

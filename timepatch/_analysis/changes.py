@@ -44,6 +44,8 @@ class StepChange:
     loader: str | None
     before: Estimate
     after: Estimate
+    waits: tuple[float, float]  # for data, per step, wherever it was loaded
+    workers: tuple[int, int]
 
     @property
     def share(self) -> float:
@@ -163,12 +165,21 @@ def _step_change(before: Sequence[Loop], after: Sequence[Loop]) -> StepChange | 
     if not before or not after:
         return None
 
-    def step_time(loops: Sequence[Loop]) -> Estimate:
-        ranks = [loop for loop in loops if loop.loader == before[0].loader]
-        ranks = ranks or [loop for loop in loops if loop.loader == loops[0].loader]
-        return _over_ranks([Estimate(one.step_time, one.step_error) for one in ranks], len(ranks))
+    def ranks(loops: Sequence[Loop]) -> list[Loop]:
+        same = [loop for loop in loops if loop.loader == before[0].loader]
+        return same or [loop for loop in loops if loop.loader == loops[0].loader]
 
-    return StepChange(before[0].loader, step_time(before), step_time(after))
+    def step_time(loops: Sequence[Loop]) -> Estimate:
+        return _over_ranks([Estimate(one.step_time, one.step_error) for one in loops], len(loops))
+
+    old, new = ranks(before), ranks(after)
+    return StepChange(
+        loader=before[0].loader,
+        before=step_time(old),
+        after=step_time(new),
+        waits=(max(loop.wait for loop in old), max(loop.wait for loop in new)),
+        workers=(old[0].workers, new[0].workers),
+    )
 
 
 def _queued(loops: Sequence[Loop]) -> float:

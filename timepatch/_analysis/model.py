@@ -16,6 +16,7 @@ from timepatch._analysis.workload import Change, Costs
 
 _MOST_BATCHES = 600  # replayed for one answer, however long the recording
 _DEFAULT_PREFETCH = 2
+_UNEXPLAINED = 1.15  # up to this, a miss is the replay's own roughness
 
 
 class Model:
@@ -35,6 +36,11 @@ class Model:
     def misfit(self) -> float:
         """By what share the replay of the recording itself missed, before it was corrected."""
         return abs(self._fit[1] - 1)
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether other programs seem to have used some of the cores."""
+        return self._fit[0] < (self.loop.cores or 0)
 
     @cached_property
     def baseline(self) -> float:
@@ -57,6 +63,8 @@ class Model:
         replay = Replay(workload, setup)
         times = _less_startup([replay.epoch(batches) for batches in played], setup.workers)
         per_batch = max(mean(np.concatenate(times)), _fastest(workload, played.ravel(), setup))
+        if self.loop.workers and not setup.workers and not self.shares_cores:
+            correction = 1.0  # what the replay missed came of running beside workers
         return per_batch * len(steady) / self.loop.steady_steps * correction
 
     def _setup(self, change: Change, cores: float) -> Setup:
@@ -74,7 +82,7 @@ class Model:
         queued = total(self.loop.steps["runqueue_time"]) + total(self.loop.batches["runqueue_time"])
         # Time spent waiting for a core that the job's own threads don't explain is other programs'.
         for share in (0.85, 0.7, 0.55, 0.4, 0.25, 0.1):
-            if missed < 1.05 or queued < 0.1 * total(self.loop.durations):
+            if missed < _UNEXPLAINED or queued < 0.1 * total(self.loop.durations):
                 break
             if abs((closer := self._missed(usable * share)) - 1) < missed - 1.01:
                 cores, missed = usable * share, closer
@@ -90,11 +98,15 @@ class Model:
         recorded = list(groups(costs.column("epoch")[:_MOST_BATCHES].astype(np.int64)).values())
         numbers, runs = np.nan_to_num(costs.column("batch")), []
         for rows in recorded:
-            # Timing may have begun midway, when the workers were already ahead.
-            lead_in = int(numbers[rows].min()) if setup.workers else 0
-            if lead_in > 20 * setup.workers:
-                lead_in = 20 * setup.workers + lead_in % setup.workers
-            runs.append(replay.epoch(np.append(np.resize(self._steady, lead_in), rows)))
+            # Workers may have been ahead when timing began, and were still loading when it ended.
+            before = int(numbers[rows].min()) if setup.workers else 0
+            if before > 20 * setup.workers:
+                before = 20 * setup.workers + before % setup.workers
+            left = (self.loop.epoch_length or np.inf) - numbers[rows].max() - 1
+            after = int(np.clip(left, 0, setup.workers * setup.prefetch))
+            batches = [np.resize(self._steady, before), rows, np.resize(self._steady, after)]
+            waits, times = replay.epoch(np.concatenate(batches))
+            runs.append((waits[: before + len(rows)], times[: before + len(rows)]))
         played = _less_startup(runs, setup.workers)
         times = np.concatenate([t[-len(rows) :] for t, rows in zip(played, recorded, strict=True)])
         rows = np.concatenate(recorded)
@@ -140,5 +152,6 @@ def _less_startup(epochs: list[tuple[Floats, Floats]], workers: int) -> list[Flo
 def _fastest(load: Workload, rows: Integers, setup: Setup) -> float:
     """What the workers and the cores allow. In a short epoch, start-up could hide these limits."""
     fetch, host = mean(load.fetch[rows]), mean(load.host[rows])
-    computing = fetch * load.fetching.cores(1.0) + host * load.hosting.cores(1.0)
+    computing = fetch * load.fetching.share * load.fetching.threads
+    computing += host * load.hosting.share * load.hosting.threads
     return max(fetch / max(setup.workers, 1), computing / setup.cores)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -23,8 +23,13 @@ class Appetite:
         """How much longer it takes when computing is that many times slower."""
         return 1 + self.share * (slowdown - 1)
 
-    def cores(self, slowdown: float) -> float:
-        return self.threads * self.share / self.stretch(slowdown)
+    def chances(self, number: int, slowdown: float) -> Floats:
+        """That 0, 1 and so on of this many processes want a core at some moment: a binomial."""
+        each = min(max(self.share * slowdown / self.stretch(slowdown), 1e-9), 1 - 1e-9)
+        counts = np.arange(1, number + 1)
+        steps = np.log((number + 1 - counts) / counts * each / (1 - each))
+        chances: Floats = np.exp(np.append(0.0, np.cumsum(steps)) + number * np.log1p(-each))
+        return chances
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,18 +92,26 @@ class Replay:
         key = (busy_workers, host_busy)
         if key not in self._stretches:
             fetching, hosting = self._load.fetching, self._load.hosting
-
-            def excess(slowdown: float) -> float:
-                wanted = busy_workers * fetching.cores(slowdown)
-                return wanted + host_busy * hosting.cores(slowdown) - self._setup.cores
-
-            low = 1.0
-            high = max((busy_workers * fetching.threads + hosting.threads) / self._setup.cores, low)
-            for _ in range(20 if excess(low) > 0 else 0):
-                middle = (low + high) / 2
-                low, high = (middle, high) if excess(middle) > 0 else (low, middle)
-            self._stretches[key] = fetching.stretch(low), hosting.stretch(low)
+            beside = hosting if host_busy else Appetite(0.0, 1.0)
+            slowdown = _slowdown(fetching, busy_workers, beside, self._setup.cores)
+            self._stretches[key] = fetching.stretch(slowdown), hosting.stretch(slowdown)
         return self._stretches[key]
+
+
+@lru_cache(maxsize=4096)
+def _slowdown(fetching: Appetite, workers: int, hosting: Appetite, cores: float) -> float:
+    """Threads that want a core over those that get one, averaged over who happens to want one."""
+    if workers * fetching.threads + hosting.threads * (hosting.share > 0) <= cores:
+        return 1.0
+    wanted = np.add.outer(np.arange(workers + 1) * fetching.threads, [0.0, hosting.threads])
+    granted = np.minimum(wanted, cores)
+    low, high = 1.0, float(wanted.max() / cores)
+    for _ in range(16):
+        middle = (low + high) / 2
+        chance = np.outer(fetching.chances(workers, middle), hosting.chances(1, middle))
+        too_low = (chance * wanted).sum() > middle * (chance * granted).sum()
+        low, high = (middle, high) if too_low else (low, middle)
+    return low
 
 
 class _Workers:

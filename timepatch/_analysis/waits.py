@@ -16,7 +16,7 @@ _SLOW_BATCH = 1.5
 class Waits:
     """Seconds for each batch. With workers, the first five add up to its wait."""
 
-    startup: Floats  # what an epoch's first batch took beyond the steady state
+    startup: Floats  # what an epoch's first batches took beyond the steady state
     starved: Floats  # the workers had nothing ready
     blocked: Floats  # a slow batch held up finished ones
     transfer: Floats  # it was finished, and on its way between the processes
@@ -54,9 +54,9 @@ def split_waits(batches: Table, workers: int) -> Waits:
 
 
 def startup_in(waits: Floats, arrivals: Integers, workers: int) -> Floats:
-    """The part of each epoch's first wait that makes its first round longer than later ones.
+    """The part of each wait that makes an epoch's first round longer than later ones.
 
-    A round is a batch from each worker. Leaving out all of the first wait would make the rest of
+    A round is a batch from each worker. Leaving out the whole first wait would make the rest of
     that round look free. `arrivals` count the batches of each epoch, from 0.
     """
     opens = (arrivals % workers == 0) | (np.diff(arrivals, prepend=-2) != 1)
@@ -65,7 +65,9 @@ def startup_in(waits: Floats, arrivals: Integers, workers: int) -> Floats:
     later = (arrivals[opens] > 0) & (arrivals[opens] % workers == 0)
     whole = later & (size == workers)
     usual = np.nan_to_num(median(waited[whole if whole.any() else later].astype(np.float64)))
-    return np.where(arrivals == 0, np.clip(waited[round_of] - usual, 0.0, waits), 0.0)
+    excess = np.where(arrivals[opens] == 0, np.maximum(waited - usual, 0.0), 0.0)
+    startup: Floats = waits * (excess / np.maximum(waited, 1e-12))[round_of]
+    return startup
 
 
 def _startup(batches: Table, workers: int) -> Floats:

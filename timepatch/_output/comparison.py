@@ -66,14 +66,23 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
     step = changes.step
     if changes.table.empty:
         return "Nothing was recorded in either run."
+    if step and step.beyond_noise and step.workers[0] != step.workers[1]:
+        # Work that moves into workers costs what it did, so no row of the table shows this.
+        waited = (step.waits[1] - step.waits[0]) / (step.after.mean - step.before.mean)
+        if waited >= 0.5:
+            return (
+                f"With {count(step.workers[1], 'worker')} instead of {step.workers[0]}, the wait "
+                f"for data went from {seconds(step.waits[0])} to {seconds(step.waits[1])} a step."
+            )
     if significant.empty:
         if step and not step.can_be_judged:
             return ""
         single = " single" if step and step.beyond_noise else ""
         return f"No{single} call changed beyond noise."
     if step and step.beyond_noise:  # what moved the other way is no cause
-        same_way = significant[np.sign(significant["change"]) == np.sign(step.share)]
-        significant = same_way if len(same_way) else significant
+        significant = significant[np.sign(significant["change"]) == np.sign(step.share)]
+        if significant.empty:
+            return "No single call explains it."
     # A longer wait is only a symptom where work in the workers explains it.
     work = significant[significant["stage"] != "wait"]
     explains = len(work) and abs(work["change"].sum()) >= 0.5 * abs(significant["change"].iloc[0])
