@@ -91,6 +91,21 @@ def test_timing_a_few_batches_is_not_breaking_off():
     assert "unused_prefetch" not in findings(timings)
 
 
+def test_of_two_zipped_loaders_the_slow_one_is_blamed():
+    class Remote(Samples):
+        pass
+
+    loaders = {"quick": forked(Samples(12), 1), "slow": forked(Remote(12, lambda _: 0.2), 1)}
+    model = Net()
+    with timepatch.profile(model, loaders) as recorder:
+        for (first, _), (second, _) in zip(*loaders.values(), strict=True):
+            model(first + second)
+    assert recorder.report().bottleneck == "Remote.__getitem__"
+    assert "periodic_stall" not in findings(recorder)
+    assert recorder.what_if(num_workers=4).speedup > 1.5
+    assert recorder.what_if(num_workers=4, loader="quick").speedup < 1.2
+
+
 def test_a_predicted_fix_is_borne_out_by_the_rerun():
     def run(workers):
         return train(Net(), forked(Samples(12, read=lambda index: 0.2), 1, num_workers=workers))

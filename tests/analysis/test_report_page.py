@@ -48,7 +48,7 @@ def test_a_big_job_fits_a_screen_and_keeps_its_bottleneck():
     assert len(lines) <= 50
     assert max(map(len, lines)) <= 80
     assert any(line.split()[:1] == ["Net.17.4"] for line in lines)
-    assert any("smaller)" in line for line in lines)
+    assert any("others)" in line for line in lines)
 
 
 def test_layers_show_forward_beside_backward():

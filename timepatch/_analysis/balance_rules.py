@@ -76,6 +76,8 @@ def compute_bound(model: Model) -> Lead | None:
         saving = model.saving(faster(loop.calls.named(name)))
         headline += f", and {name} costs the most ({percent(cost / loop.step_time)})."
         message += f". Making it twice as fast would {gain(saving)}."
+        if (loop.calls.named(name) & loop.calls.in_stage("optimizer")).any():
+            message += " Try a fused optimizer, or larger batches to update less often."
         remedy: str | None = f"Making {name} twice as fast would {gain(saving)}."
     else:
         saving, remedy = model.saving(faster(_computing(loop))), None

@@ -139,11 +139,11 @@ def _per_batch(loop: Loop) -> Iterator[tuple[_Key, Estimate]]:
         *np.unravel_index(kinds, shape), means.tolist(), errors.tolist(), strict=True
     ):
         yield (
-            (loaders[loader] or loop.loader, STAGES[stage], calls.names[name]),
+            (loaders[loader] or loop.leader, STAGES[stage], calls.names[name]),
             Estimate(*estimate),
         )
     untimed = loop.untimed[loop.steady] / batches
-    yield (loop.loader, "other", UNTIMED), Estimate(mean(untimed), error_of_mean(untimed))
+    yield (loop.leader, "other", UNTIMED), Estimate(mean(untimed), error_of_mean(untimed))
 
 
 def _per_call(calls: Calls) -> Iterator[tuple[_Key, Estimate]]:
@@ -157,7 +157,7 @@ def _wholes(costs: Mapping[_Key, Estimate], loops: Sequence[Loop]) -> dict[str |
     """What a change is small or large beside: the time per batch of its loader's loop."""
     if not loops:
         return {}
-    wholes = {loop.loader: loop.step_time / (loop.batches_per_step or 1.0) for loop in loops}
+    wholes = {loop.leader: loop.step_time / (loop.batches_per_step or 1.0) for loop in loops}
     return {key[0]: wholes.get(key[0], loops[0].step_time) for key in costs}
 
 
@@ -166,15 +166,15 @@ def _step_change(before: Sequence[Loop], after: Sequence[Loop]) -> StepChange | 
         return None
 
     def ranks(loops: Sequence[Loop]) -> list[Loop]:
-        same = [loop for loop in loops if loop.loader == before[0].loader]
-        return same or [loop for loop in loops if loop.loader == loops[0].loader]
+        same = [loop for loop in loops if loop.leader == before[0].leader]
+        return same or [loop for loop in loops if loop.leader == loops[0].leader]
 
     def step_time(loops: Sequence[Loop]) -> Estimate:
         return _over_ranks([Estimate(one.step_time, one.step_error) for one in loops], len(loops))
 
     old, new = ranks(before), ranks(after)
     return StepChange(
-        loader=before[0].loader,
+        loader=before[0].leader,
         before=step_time(old),
         after=step_time(new),
         waits=(max(loop.wait for loop in old), max(loop.wait for loop in new)),

@@ -58,7 +58,7 @@ def diagnose(recording: Recording) -> Diagnosis:
     every_loop = find_loops(recording)
     if not every_loop:
         return _without_steps(recording)
-    ranks = [loop for loop in every_loop if loop.loader == every_loop[0].loader]
+    ranks = [loop for loop in every_loop if loop.leader == every_loop[0].leader]
     straggler = find_straggler(ranks)
     main = straggler.loop if straggler else min(ranks, key=lambda loop: loop.rank)
     loops = [main, *(loop for loop in every_loop if loop.rank == main.rank and loop is not main)]

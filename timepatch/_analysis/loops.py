@@ -36,7 +36,8 @@ class Loop:
     """Means leave out warm-up steps and worker start-up, which a long run hardly feels."""
 
     rank: int
-    loader: str | None
+    leader: str | None  # the loader that its steps are named after
+    loader: str | None  # the same, or one zipped with it that is waited for longer
     environment: Mapping[str, Any]  # this rank's
     steps: Table
     batches: Table  # this loader's, in order, unconsumed ones included
@@ -103,7 +104,8 @@ class Loop:
     def own_work(self) -> Floats:
         """What each step took in the main process, not counting waits for workers."""
         waited = self.of_batches(self.batches["wait_time"]) if self.workers else 0.0
-        return self.steps["duration"] - waited
+        zipped = self.calls.in_stage("wait") & self.calls.in_loop & ~self.own_calls
+        return self.steps["duration"] - waited - self.of_calls(self.self_time, zipped)
 
     @cached_property
     def warm_up(self) -> int:
@@ -228,30 +230,43 @@ class Loop:
         return np.count_nonzero(self.steady_batches) / self.steady_steps
 
 
-def find_loops(recording: Recording) -> list[Loop]:
-    """Every loop, those with the most step time first."""
-    steps = Table.of(recording.steps)
-    steps = steps.take(~np.isnan(steps["duration"]))
-    calls, loaders = Table.of(recording.calls), steps.labels("loader")
-    key_of_step = _loop_keys(steps, loaders)
-    ranks = max(np.fmax.reduce(table["rank"], initial=0) for table in (steps, calls)) + 1
-    row = positions(_step_keys(steps, ranks), _step_keys(calls, ranks))
-    calls_of = groups(np.append(key_of_step, -1)[row])
-
+def find_loops(recording: Recording, prefer: str | None = None) -> list[Loop]:
+    """Every loop, those with the most step time first. `prefer` chooses among zipped loaders."""
+    steps, calls = Table.of(recording.steps), Table.of(recording.calls)
     batches, epochs = Table.of(recording.batches), Table.of(recording.epochs)
+    steps = steps.take(~np.isnan(steps["duration"]))
     batches = batches.take(np.lexsort((batches["batch"], batches["epoch"])))
-    batches_of, epochs_of = (groups(_loop_keys(table, loaders)) for table in (batches, epochs))
+    loaders = sorted({*steps.labels("loader"), *batches.labels("loader")})
+    key_of_step, key_of_batch = _loop_keys(steps, loaders), _loop_keys(batches, loaders)
+    ranks = max(np.fmax.reduce(table["rank"], initial=0) for table in (steps, calls, batches)) + 1
 
+    def by_loop(table: Table) -> dict[int, Integers]:
+        row = positions(_step_keys(steps, ranks), _step_keys(table, ranks))
+        return groups(np.append(key_of_step, -1)[row])
+
+    def named(key: int) -> str | None:
+        code = key % (len(loaders) + 1)
+        return loaders[code - 1] if code else None
+
+    calls_of, used_by = by_loop(calls), by_loop(batches)
+    batches_of, epochs_of = groups(key_of_batch), groups(_loop_keys(epochs, loaders))
     loops, nothing = [], np.zeros(0, dtype=np.int64)
     for key, rows in groups(key_of_step).items():
-        rank, code = divmod(key, len(loaders) + 1)
+        used = used_by.get(key, nothing)
+        waited = batches["wait_time"][used]
+        waits = {
+            source: np.inf if prefer and named(source) == prefer else total(waited[some])
+            for source, some in groups(key_of_batch[used]).items()
+        }
+        source, rank = max(waits, key=waits.__getitem__, default=key), key // (len(loaders) + 1)
         loop = Loop(
             rank=rank,
-            loader=loaders[code - 1] if code else None,
+            leader=named(key),
+            loader=named(source),
             environment=environment_of(recording, rank),
             steps=steps.take(rows),
-            batches=batches.take(batches_of.get(key, nothing) if code else nothing),
-            epochs=epochs.take(epochs_of.get(key, nothing) if code else nothing),
+            batches=batches.take(batches_of.get(source, nothing) if named(source) else nothing),
+            epochs=epochs.take(epochs_of.get(source, nothing) if named(source) else nothing),
             call_table=calls.take(calls_of.get(key, nothing)),
         )
         loops.append(loop)

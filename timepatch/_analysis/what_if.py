@@ -54,7 +54,7 @@ def predict(
 ) -> Prediction:
     _check_count("num_workers", num_workers, least=0)
     _check_count("prefetch_factor", prefetch_factor, least=1)
-    loop = _choose(find_loops(recording), loader)
+    loop = _choose(recording, loader)
     model = Model(loop)
     if not model.knows_fetches:
         raise ValueError(
@@ -99,19 +99,20 @@ def _check_workers(loop: Loop, workers: int) -> None:
         raise ValueError("prefetch_factor has no effect without workers; give num_workers too")
 
 
-def _choose(loops: list[Loop], loader: str | None) -> Loop:
+def _choose(recording: Recording, loader: str | None) -> Loop:
+    loops = find_loops(recording, prefer=loader)
     if not loops:
         raise ValueError(
             "what_if() replays steps, and this recording has none; "
             "time a loop with profile(), or end each step with step()"
         )
-    wanted = loops[0].loader if loader is None else loader
-    ranks = [loop for loop in loops if loop.loader == wanted]
-    if not ranks:
-        names = sorted({repr(loop.loader) for loop in loops if loop.loader})
+    chosen = [loop for loop in loops if loader in (None, loop.loader)]
+    if not chosen:
+        used = recording.batches["loader"][recording.batches["step"].notna()]
+        names = [repr(name) for name in used.dropna().unique()]
         there = f"choose from {units.listed(names, 10)}" if names else "its steps used no loader"
         raise ValueError(f"no steps of a loader named {loader!r} are in this recording; {there}")
-    return slowest_rank(ranks)
+    return slowest_rank([loop for loop in chosen if loop.leader == chosen[0].leader])
 
 
 def _scaled(loop: Loop, scale: Mapping[str, float]) -> Change:

@@ -86,11 +86,15 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
     # A longer wait is only a symptom where work in the workers explains it.
     work = significant[significant["stage"] != "wait"]
     explains = len(work) and abs(work["change"].sum()) >= 0.5 * abs(significant["change"].iloc[0])
-    row = (work if explains else significant).iloc[0]
+    suspects = work if explains else significant
+    # What was added or removed is a likelier cause than what it slowed down around it.
+    one_sided = suspects["before"].isna() | suspects["after"].isna()
+    one_sided &= suspects["change"].abs() >= 0.7 * abs(suspects["change"].iloc[0])
+    row = (suspects[one_sided] if one_sided.any() else suspects).iloc[0]
     name = "untimed code" if row["name"] == UNTIMED else f"{row['name']} ({row['stage']})"
     if np.isnan(row["before"]) or np.isnan(row["after"]):
         side = "after" if np.isnan(row["before"]) else "before"
-        return f"The largest change is {name}, timed only {side}: {seconds(row[side])}."
+        return f"{name} was timed only {side}, at {seconds(row[side])}."
     moved = f"from {seconds(row['before'])} to {seconds(row['after'])}"
     return f"The largest change is in {name}, {moved}."
 

@@ -7,9 +7,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from timepatch._analysis.loops import UNTIMED
 from timepatch._analysis.tree import Node
 from timepatch._analysis.units import count
 from timepatch._recording.stages import RECOMPUTED
+
+_DEEPER = 0.4  # a model's main blocks say more than the insides of one of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +35,17 @@ def fold(
     shown: set[Branch] = set()
     opened: set[Branch] = set()
     ticket = itertools.count()
-    waiting: list[tuple[bool, float, int, Branch, Branch | None]] = []
+    waiting: list[tuple[bool, float, int, int, Branch, Branch | None]] = []
 
-    def offer(branches: Sequence[Branch], parent: Branch | None) -> None:
+    def offer(branches: Sequence[Branch], parent: Branch | None, depth: int) -> None:
         for branch in branches:
-            entry = (branch not in wanted, -branch.weight, next(ticket), branch, parent)
+            urgency = branch.weight * _DEEPER**depth
+            entry = (branch not in wanted, -urgency, next(ticket), depth, branch, parent)
             heapq.heappush(waiting, entry)
 
-    offer(roots, None)
+    offer(roots, None, 0)
     while waiting:
-        optional, _, _, branch, parent = heapq.heappop(waiting)
+        optional, _, _, depth, branch, parent = heapq.heappop(waiting)
         # Opening a branch takes a second row, for what stays folded in it.
         opens = parent is not None and parent not in opened and len(parent.children) > 1
         if optional and (branch.weight < floor or rows < 1 + opens):
@@ -50,7 +54,7 @@ def fold(
         shown.add(branch)
         if parent is not None:
             opened.add(parent)
-        offer(branch.children, branch)
+        offer(branch.children, branch, depth + 1)
     return _walk(roots, shown, 0)
 
 
@@ -69,14 +73,12 @@ def _walk(
     hidden = [branch for branch in branches if branch not in shown]
     if depth and len(hidden) == len(branches):
         return
-    for branch in branches:
-        if branch in shown:
-            yield depth, branch
-            yield from _walk(branch.children, shown, depth + 1)
-        elif len(hidden) == 1:
-            yield depth, branch
     if len(hidden) > 1:
-        yield depth, _together(f"({count(len(hidden), 'smaller', 'smaller')})", hidden)
+        branches = [branch for branch in branches if branch in shown]
+        branches.append(_together(f"({count(len(hidden), 'other')})", hidden))
+    for branch in sorted(branches, key=lambda branch: branch.name == UNTIMED):
+        yield depth, branch
+        yield from _walk(branch.children, shown, depth + 1)
 
 
 def _together(name: str, branches: Sequence[Branch]) -> Branch:

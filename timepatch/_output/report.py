@@ -130,7 +130,7 @@ def _loading(loop: Breakdown) -> Iterator[str]:
             "off the CPU" if use.queued is None else "I/O or sleep": use.idle,
             "queueing for a core": use.queued or 0.0,
         }
-        parts = [f"{percent(share)} {what}" for what, share in shares.items() if share >= 0.005]
+        parts = [f"{percent(share)} {what}" for what, share in shares.items() if share >= 0.03]
         facts.append(f"Loading is {listed(parts)}.")
     if facts:
         yield " ".join(facts)
