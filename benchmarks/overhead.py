@@ -328,8 +328,11 @@ class PlantedLayer(nn.Module):
         self.costs = {"forward": Planted(seconds), "backward": Planted(seconds)}
 
     def forward(self, x):
-        self.costs["forward"].method()
-        return self.Function.apply(x, self.costs["backward"])
+        start, cost = time.monotonic_ns(), self.costs["forward"]
+        cost.method()
+        output = self.Function.apply(x, self.costs["backward"])
+        cost.took[-1] = (time.monotonic_ns() - start) / 1e9
+        return output
 
 
 class PlantedSamples(torch.utils.data.Dataset):

@@ -171,7 +171,8 @@ def test_copies_hold_nothing_of_ours_and_record_nothing(cls, name, use, duplicat
     target = cls()
     expected = use(target)
     with time_method(target, name) as recorder:
-        assert b"timepatch" not in (data := pickle.dumps(target))
+        data = pickle.dumps(target)
+        assert b"timepatch" not in data
         twin = pickle.loads(data) if duplicate == "pickle" else getattr(copy, duplicate)(target)
         assert use(twin) == expected
     assert counts(recorder) == {}
@@ -298,7 +299,7 @@ def test_a_function_keeps_its_identity_signature_and_closure():
         assert add(1, 2, 3, c=4, a=5) == total == 19
         assert (inspect.signature(add), inspect.getsource(add)) == facts
         assert b"timepatch" not in cloudpickle.dumps(add)
-        with pytest.raises(TypeError, match="add.. missing 1 required keyword-only"):
+        with pytest.raises(TypeError, match=r"add\(\) missing 1 required keyword-only"):
             add(1)
     assert add.__code__ is code
     assert counts(recorder) == {"add": 1}

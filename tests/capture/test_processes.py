@@ -242,8 +242,8 @@ def test_importing_starts_and_patches_nothing(tmp_path):
         assert not psutil.Process().children()
         with timepatch.profile():
             torch.nn.Linear(1, 1)(torch.ones(1)).sum().backward()
-        frameworks = {"pandas", "fastai", "lightning", "transformers", "accelerate", "torch._dynamo"}
-        assert not frameworks & set(sys.modules)
+        absent = {"pandas", "fastai", "lightning", "transformers", "accelerate", "torch._dynamo"}
+        assert not absent & set(sys.modules)
         assert not torch.cuda.is_initialized()
         """,
     )

@@ -180,7 +180,7 @@ def test_spans_nest_and_steps_still_add_up(fake):
 
 
 def test_results_can_be_read_at_any_time():
-    model, loader, optimizer, loss_fn = job(workers=2)
+    model, loader, *_ = job(workers=2)
     with profile(model, loader) as recorder:
         for number, (x, _) in enumerate(loader, 1):
             model(x)
@@ -203,9 +203,9 @@ def test_an_empty_recording_has_the_same_columns_and_types():
 
 def test_recording_stops_at_max_events_with_one_warning():
     blur = Blur()
-    with time_method(blur, "__call__", recorder=Recorder(max_events=5)) as recorder:
-        with pytest.warns(TimepatchWarning, match="max_events=5") as caught:
-            assert [blur(number) for number in range(20)] == list(range(20))
+    recorder = time_method(blur, "__call__", recorder=Recorder(max_events=5))
+    with recorder, pytest.warns(TimepatchWarning, match="max_events=5") as caught:
+        assert [blur(number) for number in range(20)] == list(range(20))
     assert len(caught) == 1
     assert len(rows(recorder)) == 5
     assert recorder.environment["truncated"]

@@ -84,8 +84,8 @@ def _stub(parameters: tuple[str, str], free_variables: tuple[str, ...]) -> CodeT
     source = (  # the stub is one line, so that a traceback points at the function's own `def`
         f"def enclosing({free}):\n"
         f" def stub({declared}): {f'nonlocal {free}; ' if free else ''}"
-        f"from {__name__} import destinations as _timepatch; "
-        f"return _timepatch[{_KEY!r}]({passed})"
+        f"import timepatch as _timepatch; "  # five times as fast as importing this module
+        f"return _{__name__}.destinations[{_KEY!r}]({passed})"
     )
     code = compile(source, "<timepatch>", "exec")
     for _ in ("enclosing", "stub"):

@@ -64,6 +64,7 @@ class Loaders:
         self.watched: set[int] = set()
         self.translators: list[Callable[[Any], LoaderFacts | None]] = []
         self.before_pass: list[Callable[[Any], None]] = []
+        self.before_workers: Callable[[], object] = lambda: None
         self.resume_message: Callable[[Any, Job, Any], Any] = lambda dataset, job, seed: seed
         self.thread = _Thread()
         self._passes: IdentityMap[OpenPass | bool] = IdentityMap()
@@ -133,7 +134,8 @@ class Loaders:
         loader = self.register(facts.loader)
         self.settings[loader.name] = facts.settings
         collate_site = self._taps.site_of(facts.loader, "collate_fn")
-        collate_site = loader.collate_site if collate_site is None else collate_site
+        if collate_site is None and self.is_watched(loader):
+            collate_site = loader.collate_site
         job = Job(os.getpid() << 32 | next(self._keys), collate_site, facts.prebatched)
         return OpenPass(job, loader, workers, itertools.count(first_task))
 
@@ -169,10 +171,12 @@ class Loaders:
                 current = self.open_pass(self.facts(loader), loader.num_workers)
         if current is None:
             return begin()
-        start = clock.now()
         try:
             self.thread.starting, thread.loading = current, True
             self.thread.resuming = not fresh
+            if current.workers:
+                self.before_workers()  # our own start-up is not the loader's
+            start = clock.now()
             begin()
         finally:
             self.thread.starting, thread.loading = None, False

@@ -86,7 +86,10 @@ class Processes:
         self._line: Line | None = None
         self._thread = _Thread()
         self._collected_at = time.monotonic()
-        loaders.resume_message = self._resume_message
+        loaders.before_workers, loaders.resume_message = (
+            self._ticket_if_needed,
+            self._resume_message,
+        )
         session.each_step.append(self._collect_now_and_then)
 
     def engage(self) -> None:
@@ -119,10 +122,14 @@ class Processes:
         address = self.mailbox.address() if self._line is None else self._line.address
         return address and Ticket(self._key, self._owner, self._session.journal.limit, address)
 
-    def _is_needed(self) -> bool:
+    def _ticket_if_needed(self) -> Ticket | None:
+        """For a process that is about to start, or a worker that is about to resume."""
+        if multiprocessing.current_process().daemon:  # it may have no children, as it will be told
+            return None
         starting = self._loaders.thread.starting
         is_watched = starting is None or self._loaders.is_watched(starting.loader)
-        return is_watched or self.needed_everywhere or self._taps.may_run_in_workers
+        is_needed = is_watched or self.needed_everywhere or self._taps.may_run_in_workers
+        return self._ticket() if is_needed else None
 
     def _starting_job(self) -> Job | None:
         starting = self._loaders.thread.starting
@@ -131,9 +138,7 @@ class Processes:
     def _start(self, original: Callable[..., Any], process: Any) -> Any:
         name, ticket = f"_timepatch_{self._key}", None
         with contained("prepare to time a new process"):
-            # A daemon may not have children: let `start` say so, with no manager left behind.
-            if not multiprocessing.current_process().daemon and self._is_needed():
-                ticket = self._ticket()
+            ticket = self._ticket_if_needed()
             if ticket is not None:
                 briefing = Briefing(self._starting_job(), self._named_targets(), [])
                 vars(process)[name] = Message(self.receive, ticket, briefing)
@@ -145,7 +150,7 @@ class Processes:
             vars(process).pop(name, None)
 
     def _resume_message(self, dataset: Any, job: Job, seed: Any) -> Any:
-        ticket = self._ticket() if self._is_needed() else None
+        ticket = self._ticket_if_needed()
         if ticket is None:
             return seed
         timed = self._taps.by_target
