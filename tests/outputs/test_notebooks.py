@@ -1,0 +1,122 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+nbformat = pytest.importorskip("nbformat")
+kernels = pytest.importorskip("kernels", exc_type=ModuleNotFoundError)
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+SET_UP = """
+import os, signal, time
+import torch
+from torch.utils.data import DataLoader
+
+%load_ext timepatch
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.ones(4)
+
+class Net(torch.nn.Linear):
+    interrupt = False
+
+    def forward(self, x):
+        if self.interrupt:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(60)
+        return super().forward(x)
+
+def train(interrupt_at=None):
+    model = Net(4, 1)
+    loader = DataLoader(Numbers(), 2, num_workers=1, multiprocessing_context="fork")
+    for step, x in enumerate(loader):
+        model.interrupt = step == interrupt_at
+        model(x).sum().backward()
+
+def state():
+    from torch.nn.modules import module
+    from torch.utils.data import dataloader
+
+    iterators = dataloader._MultiProcessingDataLoaderIter.__mro__
+    owners = (Numbers, Net, torch.nn.Module, torch.Tensor, torch.autograd, DataLoader, *iterators)
+    hooks = {name: len(hooks) for name, hooks in vars(module).items()
+             if name.startswith("_global") and isinstance(hooks, dict)}
+    return [dict(vars(owner)) for owner in owners], hooks
+
+train()
+untimed = state()
+"""
+
+
+def run_cells(folder, *sources):
+    cells = [nbformat.v4.new_code_cell(source.strip()) for source in (SET_UP, *sources)]
+    notebook = kernels.execute(nbformat.v4.new_notebook(cells=cells), folder, allow_errors=True)
+    assert kernels.errors(notebook.cells[0]) == []
+    return notebook.cells[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "expected"),
+    [
+        ("fastai_learner", "fastai", "batch_transform"),
+        ("slow_loader", "matplotlib", "SlowStorage.__getitem__"),
+        ("pandas_analysis", "pandas", "Samples.__getitem__"),
+    ],
+)
+def test_the_notebook_runs(tmp_path, name, needs, expected):
+    if importlib.util.find_spec(needs) is None:
+        pytest.skip(f"needs {needs}")
+    notebook = kernels.execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4), tmp_path)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert any(expected in text for cell in cells for text in kernels.shown(cell))
+    for cell in cells:
+        assert "TimepatchWarning" not in kernels.printed(cell, "stderr")
+        assert len(kernels.shown(cell, "image/png")) == cell.source.count(".plot(")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_rerunning_or_interrupting_a_cell_leaves_nothing_behind(tmp_path):
+    first, interrupted, failed, again, reloaded, check = run_cells(
+        tmp_path,
+        "%%timepatch first\ntrain()",
+        "%%timepatch interrupted\ntrain(interrupt_at=2)",
+        "%%timepatch\ntrain()\n1 / 0",
+        "%reload_ext timepatch",
+        "%%timepatch last\ntrain()",
+        """
+counts = [run.to_dataframe()["name"].value_counts().to_dict() for run in (first, last)]
+print(counts[0] == counts[1], counts[1]["Numbers.__getitem__"], len(interrupted.steps()))
+print(state() == untimed)
+        """,
+    )
+    assert kernels.errors(interrupted) == ["KeyboardInterrupt"]
+    assert kernels.errors(failed) == ["ZeroDivisionError"]
+    assert kernels.errors(again) == []
+    for cell in (first, interrupted, failed, reloaded):
+        (report,) = kernels.shown(cell, "text/html")
+        assert "Net" in report
+    assert kernels.printed(check) == "True 8 3\nTrue\n", check.outputs
+
+
+def test_a_timed_cell_behaves_as_a_cell(tmp_path):
+    valued, silenced, windowed, broken, misnamed, check = run_cells(
+        tmp_path,
+        "%%timepatch\nfolder = %pwd\ndef double(x): return 2 * x\ndouble(21)",
+        "%%timepatch\ndouble(21);",
+        "%%timepatch run --skip 1 --steps 2 --depth 0\ntrain()",
+        "%%timepatch\ndef broken(:",
+        "%%timepatch 2fast\nprint('ran')",
+        "print(folder == os.getcwd(), run.steps()['step'].tolist(), state() == untimed)",
+    )
+    assert kernels.shown(valued)[-1] == "42"
+    assert "42" not in kernels.shown(silenced)
+    assert kernels.errors(windowed) == []
+    assert kernels.errors(broken) == ["SyntaxError"]
+    assert "'2fast' cannot be the name" in kernels.printed(misnamed, "stderr")
+    assert kernels.printed(misnamed) == ""
+    assert kernels.printed(check) == "True [1, 2] True\n"
