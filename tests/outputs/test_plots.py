@@ -109,8 +109,8 @@ def test_the_timeline_shows_fetches_waits_prefetch_and_unused_batches():
     used = batches[batches["consumed"]]
     for wait in intervals(used, "wait_start", "wait_time"):
         assert np.isclose(spans(axes, "main process"), wait).all(axis=1).any()
-    behind = (lines for lines in axes.collections if lines.get_zorder() == 1)
-    ready_and_taken = sorted(tuple(line[:, 0]) for lines in behind for line in lines.get_segments())
+    joins = (lines for lines in axes.collections if lines.get_label() == "ready, until taken")
+    ready_and_taken = sorted(tuple(line[:, 0]) for lines in joins for line in lines.get_segments())
     ends = (used["fetch_start"] + used["fetch_time"], used["wait_start"] + used["wait_time"])
     np.testing.assert_allclose(ready_and_taken, 1000 * np.array(sorted(zip(*ends, strict=True))))
     assert {"wait", UNUSED} <= set(legend(axes))

@@ -38,7 +38,7 @@ def assert_slices_nest(events):
         threads[event["tid"]].append(interval(event))
     for slices in threads.values():
         slices.sort(key=lambda ends: (ends[0], -ends[1]))
-        for index, (start, end) in enumerate(slices):
+        for index, (_, end) in enumerate(slices):
             for later_start, later_end in slices[index + 1 :]:
                 assert later_start >= end or later_end <= end
 

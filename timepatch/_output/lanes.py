@@ -48,6 +48,9 @@ def window_of(recording: Recording, rank: int) -> Window | None:
         for table in (recording.calls, recording.batches, recording.steps, recording.epochs)
     )
     steps = _steps_to_show(all_steps)
+    if len(steps) < len(all_steps):  # a script may have made a new loader for every epoch
+        fed = batches.loc[batches["step"].isin(steps["step"]), "loader"]
+        batches = batches[batches["loader"].isin(fed.unique())]
     lanes = list(_lanes(calls, batches, steps, epochs))
     everything = pd.concat([lane.bars[["start", "end"]] for lane in lanes])
     if everything.empty:
@@ -84,7 +87,7 @@ def _lanes(
 ) -> Iterator[Lane]:
     loop_pid, loop_thread = next(iter(loop_threads(calls).values()), (-1, -1))
     batches = batches[batches["worker"].notna()]
-    if not batches.empty:
+    if not batches.empty:  # their lanes show whole batches
         calls = calls[calls["worker"].isna()]
     calls = _where_the_stage_changes(calls)
     in_loop = ((calls["pid"] == loop_pid) & (calls["thread"] == loop_thread)).fillna(False)

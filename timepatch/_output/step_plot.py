@@ -32,7 +32,8 @@ def draw_steps(axes: Axes, recording: Recording) -> float:
     steps = steps.assign(column=first + (numbers - first) // width * width)
     draw = _stages_stacked if ranks == 1 else _line_per_rank
     legend = draw(axes, steps, width, factor)
-    axes.set(xlim=(first - 0.5, last + 0.5), ylim=(0, None), xlabel="step", ylabel=unit)
+    top = 1.08 * factor * (steps["duration"].max() or 1e-6)
+    axes.set(xlim=(first - 0.5, last + 0.5), ylim=(0, top), xlabel="step", ylabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     kind = "mean" if ranks == 1 else "slowest"
     finish(axes, "Step time" + (f", {kind} of each {width:,} steps" if width > 1 else ""), legend)

@@ -20,7 +20,8 @@ _FILLS = {**COLOURS, START_STOP: "#b04a5a", LOADING: "#4db6a8", UNUSED: "#d5d8dc
 _HALF_HEIGHT = 0.3
 _BAR_BUDGET = 6000  # over all lanes; it bounds the size of the page
 _MOST_LINES = 200
-_NUMBER_INK = "#111111"
+_NUMBER_INK, _LINE_INK = "#111111", "#777d85"
+_READY = "ready, until taken"
 
 
 def draw_timeline(axes: Axes, recording: Recording, ranks: Sequence[int]) -> float:
@@ -89,7 +90,7 @@ class _Painter:
             if kind in self._kinds
         }
         if self._has_lines:
-            entries["ready, until taken"] = Line2D([], [], color=GREY, linewidth=1)
+            entries[_READY] = Line2D([], [], color=_LINE_INK, linewidth=1)
         return entries
 
     def _x(self, seconds: pd.Series[float]) -> np.ndarray:
@@ -127,7 +128,8 @@ class _Painter:
         ends = zip(self._x(bars["end"]), self._x(bars["taken"]), strict=True)
         lines = [[(a, row - _HALF_HEIGHT), (b, main_row + _HALF_HEIGHT)] for a, b in ends]
         if lines:
-            self._axes.add_collection(LineCollection(lines, colors=GREY, linewidths=0.8, zorder=1))
+            drawn = LineCollection(lines, colors=_LINE_INK, linewidths=0.8, label=_READY, zorder=3)
+            self._axes.add_collection(drawn)
             self._has_lines = True
 
 
