@@ -24,6 +24,11 @@ from timepatch._patching.imports import ImportWatcher
 if TYPE_CHECKING:
     from timepatch._recorder import Recorder
 
+_ONE_RANK_ALONE = (
+    "that was rank 0 alone, whose backward includes waiting for the others; "
+    "give `timepatch report` every rank's file"
+)
+
 
 def run(options: argparse.Namespace) -> int:
     try:
@@ -77,6 +82,7 @@ class _Session:
         self._output = output
         self._pid = os.getpid()
         self._stdout = sys.stdout
+        self._installed = sys.path[1:]
         self._recorder: Recorder | None = None
         self._imports = ImportWatcher()
         self._finishing = threading.Lock()
@@ -123,7 +129,7 @@ class _Session:
             if self._output is not None:
                 remark(f"there is no recording, so {shown(self._output)} was not written")
             return
-        with _script_folder_searched_last():
+        with _searching_first(self._installed):
             with contained("stop timing"):
                 recorder.stop()
             saved = self._output is not None and _save(recorder, self._output)
@@ -132,7 +138,7 @@ class _Session:
                 if not saved or environment["rank"] == 0:
                     show(recorder.report(), self._stdout)
                 if saved and environment["rank"] == 0 and environment["world_size"] > 1:
-                    remark("that was rank 0 alone; give `timepatch report` every rank's file")
+                    remark(_ONE_RANK_ALONE)
 
 
 def _save(recorder: Recorder, path: Path) -> bool:
@@ -149,10 +155,10 @@ def _save(recorder: Recorder, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _script_folder_searched_last() -> Iterator[None]:
+def _searching_first(folders: list[str]) -> Iterator[None]:
     """A `csv.py` or `rich.py` beside the script must not stand in for what we import now."""
     before = sys.path[:]
-    sys.path[:] = [*before[1:], *before[:1]]
+    sys.path[:] = [*folders, *before]
     try:
         yield
     finally:
