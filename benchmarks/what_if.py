@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torchvision
 from PIL import Image
@@ -35,6 +36,7 @@ import timepatch
 WORKERS = (0, 1, 2, 4, 8)
 SCALED_AT = (0, 2)
 LEAD_IN, STEPS = 16, 48  # whole rounds at every worker count
+QUIET, ATTEMPTS = 0.1, 3  # the cores that other programs may use during a run
 BLOB = np.random.default_rng(0).integers(0, 16, 40_000, dtype=np.uint8).tobytes()
 
 
@@ -159,17 +161,41 @@ def train(model, loader, optimizer, steps):
     return ends
 
 
-def really(*job):
-    """The mean step time of two real runs, and how far apart they were."""
-    runs = [train(*prepare(*job), LEAD_IN + STEPS) for _ in range(2)]
-    first, second = ((ends[-1] - ends[LEAD_IN - 1]) / STEPS for ends in runs)
-    return (first + second) / 2, abs(second / first - 1)
+def foreign_cpu():
+    """CPU seconds so far of everything but this process and its finished children."""
+    system, own = psutil.cpu_times(), os.times()
+    return sum(system) - system.idle - getattr(system, "iowait", 0.0) - sum(own[:4])
+
+
+def undisturbed(run, *job):
+    """The result of the first attempt that other programs left alone, or else of the quietest."""
+    attempts = []
+    while len(attempts) < ATTEMPTS and all(load > QUIET for load, _ in attempts):
+        parts = prepare(*job)
+        began, foreign = time.perf_counter(), foreign_cpu()
+        result = run(*parts)
+        attempts.append(((foreign_cpu() - foreign) / (time.perf_counter() - began), result))
+    load, result = min(attempts, key=lambda attempt: attempt[0])
+    if load > QUIET:
+        print(f"disturbed: other programs used {load:.2f} cores", flush=True)
+    return result
+
+
+def untimed(*parts):
+    ends = train(*parts, LEAD_IN + STEPS)
+    return (ends[-1] - ends[LEAD_IN - 1]) / STEPS
 
 
 def recorded(*parts):
     with timepatch.profile(*parts) as recorder:
         train(*parts, STEPS)
     return recorder
+
+
+def really(*job):
+    """The mean step time of two real runs, and how far apart they were."""
+    first, second = (undisturbed(untimed, *job) for _ in range(2))
+    return (first + second) / 2, abs(second / first - 1)
 
 
 @dataclass(frozen=True)
@@ -189,7 +215,7 @@ def cases(job, folder):
     build, transform, layer = JOBS[job]
     recordings, truth = {}, {}
     for workers in WORKERS:
-        recordings[workers] = recorded(*prepare(build, Variant(), workers, folder))
+        recordings[workers] = undisturbed(recorded, build, Variant(), workers, folder)
         truth[workers] = really(build, Variant(), workers, folder)
     for before, after in itertools.permutations(WORKERS, 2):
         predicted = recordings[before].what_if(num_workers=after)
@@ -232,7 +258,7 @@ def main():
         for job in options.jobs or JOBS:
             found = list(cases(job, folder))
             for case in found if options.verbose else ():
-                real = f"real {case.real * 1e3:.1f} ms, error {case.error:+.0%}"
+                real = f"real {case.real * 1e3:.1f} ms, error {case.error:+.1%}"
                 print(f"{job}, {case.question}: {real}. {case.predicted}", flush=True)
             table.add_row(*summarise(job, found))
             everything += found

@@ -134,6 +134,12 @@ class TestSlowSample:
         recording = job(epochs=3, read=lambda index: 0.3 if index == 37 else MS)
         assert "Sample 37 " in findings(recording)["slow_sample"].message
 
+    def test_adds_up_the_calls_of_one_sample_where_they_lie_side_by_side(self):
+        cheap = {f"Cheap{n}": 0.01 * MS for n in range(6)}
+        recording = job(workers=1, batch_size=1, read=0.0, transforms={"Decode": 0.1, **cheap})
+        calls = recording.calls[recording.calls["name"] != READ]
+        assert "slow_sample" not in findings(replace(recording, calls=calls))
+
     def test_is_silent_on_ordinary_spread(self):
         assert "slow_sample" not in findings(job(read=10 * MS, noise=0.5))
 

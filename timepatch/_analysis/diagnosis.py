@@ -86,7 +86,7 @@ def diagnose(recording: Recording) -> Diagnosis:
 def _leads(loop: Loop, rules: Sequence[Rule]) -> list[Lead]:
     model = Model(loop)
     leads = {rule: lead for rule in rules if (lead := rule(model))}
-    # A wait that a few samples or one stall explain is no reason to blame the whole loader.
+    # A wait that a few samples explain is no reason to blame the whole loader.
     if starved := leads.get(balance_rules.loader_starved):
         rare = leads.get(loader_rules.slow_sample)
         if rare and rare.explains >= 0.7 * starved.explains:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import pandas as pd
 
-from timepatch._analysis.arrays import mean, median, ratio, total
+from timepatch._analysis.arrays import mean, median, ratio, sums, total
 from timepatch._analysis.breakdown import epoch_time
 from timepatch._analysis.findings import Finding, Lead, gain
 from timepatch._analysis.model import Model
@@ -16,25 +17,29 @@ from timepatch._analysis.workload import Change, faster
 
 def slow_sample(model: Model) -> Lead | None:
     loop, calls = model.loop, model.loop.calls
-    index = calls.table["sample_index"]
-    rows = np.flatnonzero(calls.outermost(loop.loading & ~np.isnan(index)))
-    if len(rows) < 8:
+    rows = np.flatnonzero(calls.outermost(loop.loading & ~np.isnan(calls.table["sample_index"])))
+    # fastai reads a sample and then transforms it, in calls side by side.
+    index, step = calls.table["sample_index"][rows], loop.step_of_call[rows]
+    sample, keys = pd.factorize(index * len(loop.steps) + step)
+    if len(keys) < 8:
         return None
-    took, usual = calls.table["duration"][rows], median(calls.table["duration"][rows])
+    opening = np.zeros(len(keys), dtype=np.int64)
+    opening[sample[::-1]] = np.arange(len(rows))[::-1]
+    took = sums(sample, calls.table["duration"][rows], len(keys))
+    usual = median(took)
     # A sample that only waited for a core is not slow.
-    queued = loop.of_batches(loop.batches["runqueue_time"])[loop.step_of_call[rows]]
-    excess = took - usual - queued
+    excess = took - usual - loop.of_batches(loop.batches["runqueue_time"])[step[opening]]
     slow = excess > max(9 * usual, 0.5 * median(loop.batches["fetch_time"]), 0.02)
     # A process's first sample also pays for imports and opening files.
-    first = np.unique(calls.table["pid"][rows], return_index=True)[1]
+    first = np.unique(calls.table["pid"][rows[opening]], return_index=True)[1]
     slow[first] &= (excess[first] > 0.15) & (len(first) == 1 or slow[first].mean() <= 0.5)
     if not slow.any() or slow.mean() > 0.2:
         return None
 
-    worst_first = rows[slow][np.argsort(-took[slow], kind="stable")]
+    worst_first = opening[slow][np.argsort(-took[slow], kind="stable")]
     indices = list(dict.fromkeys(index[worst_first].astype(int).tolist()))
     inside = np.zeros(len(calls), dtype=bool)
-    inside[worst_first] = True
+    inside[rows[slow[sample]]] = True
     inside = calls.with_children(inside)
     name = next(iter(calls.by_name(loop.self_time, inside)))
     saving = model.saving(faster(inside, usual / mean(took[slow])))
@@ -173,7 +178,8 @@ def unused_prefetch(model: Model) -> Lead | None:
         epochs["epoch"][over & (epochs["exhausted"] == 0)], batches["epoch"][used]
     )
     unused = np.isin(batches["epoch"], abandoned) & (batches["consumed"] == 0)
-    unused &= np.isnan(batches["wait_time"]) & ~_before_first_use(model)
+    # Those that were waited for, or came before the first recorded step, went to skipped steps.
+    unused &= np.isnan(batches["wait_time"]) & (np.cumsum(used) > 0)
     if np.count_nonzero(unused) < max(0.15 * len(batches), 2):
         return None
     message = (
@@ -183,9 +189,3 @@ def unused_prefetch(model: Model) -> Lead | None:
         "dataset or sampler instead of breaking off, or keep one iterator going."
     )
     return Lead(Finding("unused_prefetch", str(loop.loader), message, None), None)
-
-
-def _before_first_use(model: Model) -> np.ndarray:
-    """Batches that went to steps which timing skipped."""
-    used = model.loop.batches["consumed"] == 1
-    return np.arange(len(used)) < np.argmax(used) if used.any() else ~used

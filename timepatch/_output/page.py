@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -52,11 +53,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class Page:
+class Page(abc.ABC):
     """Sections are set apart by blank lines. No text is ever read as markup."""
 
-    def _sections(self) -> Sequence[Sequence[Block]]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _sections(self) -> Sequence[Sequence[Block]]: ...
 
     def __str__(self) -> str:
         console = Console(
