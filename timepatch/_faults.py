@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
 
 
 class TimepatchWarning(UserWarning):
@@ -19,10 +17,19 @@ def warn(message: str) -> None:
         print(raised, file=sys.stderr)
 
 
-@contextlib.contextmanager
-def contained(what: str) -> Iterator[None]:
-    """Turn an exception in our own bookkeeping into a warning."""
-    try:
-        yield
-    except Exception as error:
-        warn(f"could not {what} ({type(error).__name__}: {error}); the program goes on")
+class contained:
+    """Turn an exception in our own bookkeeping into a warning. A class, as it runs every step."""
+
+    __slots__ = ("_what",)
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        warn(f"could not {self._what} ({type(error).__name__}: {error}); the program goes on")
+        return True

@@ -11,8 +11,8 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, cast
 
 from timepatch._patching.patches import Patch
 
@@ -61,6 +61,32 @@ class FunctionPatch(Patch):
             # Another thread may be inside the stub just now: leave it a way to the function.
             key, table = self._key, destinations
             table[key] = weakref.proxy(self.owner, lambda _: table.pop(key, None))
+
+
+def intercept(
+    owner: Any, name: str, around: Callable[..., Any], *, in_place: bool = False
+) -> Patch:
+    """Send calls of a function or plain method to `around(original, *args, **kwargs)`.
+
+    `in_place` keeps a method's identity, for one that others use as a key.
+    """
+
+    def build(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            if patch.active:
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return intercepted
+
+    found = vars(owner).get(name)
+    # A module's function may have been imported by name, and others may wrap it for good.
+    redirect = (in_place or isinstance(owner, ModuleType)) and can_redirect(found)
+    patch = (
+        FunctionPatch(cast(FunctionType, found), build) if redirect else Patch(owner, name, build)
+    )
+    return patch.apply()
 
 
 def _parameters(code: CodeType) -> tuple[str, str]:

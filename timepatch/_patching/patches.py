@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -127,22 +126,6 @@ def suspended() -> Iterator[None]:
             for patch in reversed(lifted):
                 if patch in _laid:
                     patch._lay()
-
-
-def intercept(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
-    """Send calls of a function or plain method to `around(original, *args, **kwargs)`."""
-
-    def build(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
-            if patch.active:
-                return around(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        return intercepted
-
-    patch = Patch(owner, name, build)
-    return patch.apply()
 
 
 def reset_lock_after_fork() -> None:

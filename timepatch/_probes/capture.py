@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import secrets
 import sys
@@ -64,7 +65,8 @@ class Capture:
         self._rank = environment.rank_and_world_size()
         self._facts: dict[str, Any] | None = None
         self._end: tuple[int, clock.Usage | None] | None = None
-        session.each_step.append(self._note_rank)
+        self._steps = itertools.count()
+        session.each_step.append(self._note_rank_now_and_then)
         _running[self.key] = self
         self._start = clock.now()
 
@@ -129,6 +131,11 @@ class Capture:
             steps=window.steps if window else None,
             environment=facts,
         )
+
+    def _note_rank_now_and_then(self) -> None:
+        count = next(self._steps)
+        if count & (count - 1) == 0:
+            self._note_rank()
 
     def _note_rank(self) -> None:
         """The process group may be made after we start, and destroyed before we stop."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from timepatch._patching.patches import suspended
+from timepatch._probes import private
 from timepatch._probes.layers import UNTIMED, Layers
 from timepatch._probes.session import Session
 
@@ -29,10 +30,8 @@ class Exports:
         if session.first_time(self):
             for name in _PICKLERS:
                 session.when_imported(name, self._guard_pickler)
-            # The private name is the one that `torch.jit.script` reaches however it was imported.
-            for owner, name in ((torch.jit._script, "_script_impl"), (torch.jit, "trace")):
-                if hasattr(owner, name):
-                    session.intercept(owner, name, self._script)
+            for owner, name in private.module_scripters():
+                session.intercept(owner, name, self._script)
 
     def _guard_pickler(self, module: Any) -> None:
         if "dump" in vars(module.Pickler):
@@ -40,8 +39,7 @@ class Exports:
 
     def _script(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scripted = _unpatched(original, *args, **kwargs)
-        source = args[0] if args else kwargs.get("obj", kwargs.get("func"))
-        layer = self._layers.known.get(source)
+        layer = self._layers.known.get(args[0]) if args else None
         if layer is not None and layer is not UNTIMED and isinstance(scripted, torch.nn.Module):
             self._layers.known[scripted] = layer._replace(whole=True)
         return scripted

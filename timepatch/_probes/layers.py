@@ -1,6 +1,6 @@
 """Time layers, losses and batch transforms as they are called.
 
-`nn.Module.__call__` is patched and filtered by identity. It sees just what forward hooks see.
+`nn.Module.__call__` is redirected and filtered by identity. It sees just what forward hooks see.
 Hooks on a module would enter its pickles and switch off fused paths; global ones make
 `torch.compile` warn, and miss their closing call on Ctrl-C.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from timepatch._patching.patches import Patch
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
 from timepatch._probes.ownership import NO_OWNER, WORD_BITS, Ownership
+from timepatch._probes.private import is_compiled
 from timepatch._probes.session import Session
 from timepatch._probes.tensors import tensors_in
 from timepatch._probes.wrappers import Audience
@@ -40,20 +41,24 @@ class Layer(NamedTuple):
 
 
 UNTIMED = Layer(-1, "")
+_Saved = tuple[int, str, int, int, bool, bool]
 
 
 class Running:
     """What one thread is inside of."""
 
-    __slots__ = ("accelerated", "device", "flags", "muted", "owner", "stage", "tape", "word")
+    __slots__ = ("flags", "muted", "numbering", "owner", "simple", "stage", "tape", "word")
 
     def __init__(self, ownership: Ownership) -> None:
         self.tape = ownership.new_tape()
-        self.owner = NO_OWNER
-        self.stage = ""
-        self.device: str | None = None
-        self.word = self.flags = 0
-        self.accelerated = self.muted = False
+        self.numbering: Callable[[], int] = int  # always 0, until backward is timed
+        self.restore((NO_OWNER, "", 0, 0, False, False))
+
+    def save(self) -> _Saved:
+        return self.owner, self.stage, self.word, self.flags, self.simple, self.muted
+
+    def restore(self, saved: _Saved) -> None:
+        self.owner, self.stage, self.word, self.flags, self.simple, self.muted = saved
 
 
 class _PerThread(threading.local):
@@ -75,7 +80,6 @@ class Layers:
         self._keys = itertools.count()
         self._patch: Patch | None = None
         self._holders: dict[str, _Holder] = {}
-        self._run = self._make_runner()
 
     def holder(self, stage: str) -> _Holder:
         return self._holders.setdefault(stage, _Holder(self, stage))
@@ -100,12 +104,13 @@ class Layers:
         def timed_call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or (site := audience.site_of_call(args)) < 0:
                 return original(*args, **kwargs)
-            return self._run(Layer(site, stage), original, args, kwargs)
+            return self.run(Layer(site, stage), original, args, kwargs)
 
         return timed_call
 
     def _module_call(self, original: Function) -> Function:
-        by_id, run = self.known.by_id, self._run
+        by_id, thread, keys, now = self.known.by_id, self.thread, self._keys, clock.now
+        rows = self._session.journal.rows
 
         @functools.wraps(original)
         def timed_call(*args: Any, **kwargs: Any) -> Any:
@@ -114,14 +119,34 @@ class Layers:
             layer = by_id.get(id(args[0])) or self._meet(args[0])
             if layer is UNTIMED:
                 return original(*args, **kwargs)
-            return run(layer, original, args, kwargs)
+            site, stage, whole = layer
+            running = thread.running
+            if whole or stage != "forward" or not running.simple or is_compiled(args[0]):
+                return self.run(layer, original, args, kwargs)
+            # The common case, kept short: a plain layer inside another, on the CPU.
+            head, key, outer = site | running.flags, next(keys), running.owner
+            numbers, owners, number = running.tape.numbers, running.tape.owners, running.numbering
+            running.owner = owner = key << WORD_BITS | running.word
+            numbers.append(number())
+            owners.append(owner)
+            start = now()
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                head |= self._failure(error)
+                raise
+            finally:
+                rows.extend(pack(head, start, now(), key, get_ident()))
+                running.owner = outer
+                numbers.append(number())
+                owners.append(outer)
 
         return timed_call
 
     def _meet(self, module: Any) -> Layer:
         """A module that we have not seen may be a known one in disguise, or a discovery."""
         if private.is_replica(module):
-            originals = (item for item in self.known.items())
+            originals = self.known.items()
             return next((v for k, v in originals if private.is_replica_of(module, k)), UNTIMED)
         inner = self.known.get(private.compiled_original(module))
         if inner is not None and inner is not UNTIMED:
@@ -137,68 +162,22 @@ class Layers:
             return False
         return not (running.muted or is_compiling() or private.in_backward())
 
-    def _make_runner(self) -> Callable[[Layer, Function, tuple[Any, ...], dict[str, Any]], Any]:
-        journal, thread, keys, now = self._session.journal, self.thread, self._keys, clock.now
-        rows, is_compiled = journal.rows, private.is_compiled_in_place
-
-        def run(layer: Layer, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-            running = thread.running
-            if (
-                running.stage != "forward"
-                or layer.stage != "forward"
-                or running.accelerated
-                or running.muted
-                or layer.whole
-                or is_compiled(getattr(args[0], "__dict__", {}) if args else {})
-            ):
-                return self._run_with_care(layer, function, args, kwargs)
-            # The common case: a plain layer inside another, on the CPU.
-            key, outer, tape = next(keys), running.owner, running.tape
-            head = layer.site | running.flags
-            next_node_number = self.next_node_number
-            running.owner = owner = key << WORD_BITS | running.word
-            if next_node_number is not None:
-                tape.numbers.append(next_node_number())
-                tape.owners.append(owner)
-            start = now()
-            try:
-                return function(*args, **kwargs)
-            except BaseException as error:
-                head |= self._failure(error)
-                raise
-            finally:
-                rows.extend(pack(head, start, now(), key, get_ident()))
-                running.owner = outer
-                if next_node_number is not None:
-                    tape.numbers.append(next_node_number())
-                    tape.owners.append(outer)
-
-        return run
-
-    def _run_with_care(self, layer: Layer, function: Function, args: Any, kwargs: Any) -> Any:
+    def run(self, layer: Layer, function: Function, args: Any, kwargs: Any) -> Any:
         """An outermost call, a loss, a compiled module, or any layer on an accelerator."""
-        session, running = self._session, self.thread.running
+        journal, running = self._session.journal, self.thread.running
         outermost = not running.stage
         if running.muted or running.stage == layer.stage == "loss" or is_compiling():
             return function(*args, **kwargs)
         if outermost:
             self._before_outermost(layer)
-        if session.journal.closed_at is not None:
+        if journal.closed_at is not None:
             return function(*args, **kwargs)
-        outer = (running.owner, running.stage, running.device, running.word, running.flags)
-        was_accelerated, numbering, key = (
-            running.accelerated,
-            self.next_node_number,
-            next(self._keys),
-        )
-        first_node, result, event = 0 if numbering is None else numbering(), None, None
+        outer, key, first_node = running.save(), next(self._keys), running.numbering()
         try:
-            device, on_device = self._enter(running, layer, key, args, kwargs)
+            device = self._enter(running, layer, key, args, kwargs)
             head = layer.site | running.flags
-            if numbering is not None:
-                running.tape.log(first_node, running.owner)
-            if device is not None and on_device:
-                event = self._device.begin(device)
+            running.tape.log(first_node, running.owner)
+            event = None if device is None else self._device.begin(device)
             start = clock.now()
             try:
                 result = function(*args, **kwargs)
@@ -206,23 +185,22 @@ class Layers:
                 head |= self._failure(error)
                 raise
             finally:
-                session.journal.write(head, start, clock.now(), key)
-                if event is not None and device is not None:
+                journal.write(head, start, clock.now(), key)
+                if device is not None and event is not None:
                     self._device.end(device, event, start)
         finally:
-            running.owner, running.stage, running.device, running.word, running.flags = outer
-            running.accelerated, running.muted = was_accelerated, False
-            if numbering is not None:
-                running.tape.log(numbering(), running.owner)
-        if outermost and numbering is not None and running.tape is not self.ownership.main_tape:
+            running.restore(outer)
+            running.tape.log(running.numbering(), running.owner)
+        if outermost and running.tape is not self.ownership.main_tape:
             with contained("follow a layer into backward"):
-                made = range(first_node, numbering())
+                made = range(first_node, running.numbering())
                 self.ownership.label(running.tape, made, (args, kwargs), result)
         return result
 
     def _before_outermost(self, layer: Layer) -> None:
-        session = self._session
-        self.thread.running.tape.tidy()
+        session, running = self._session, self.thread.running
+        running.tape.tidy()
+        running.numbering = self.next_node_number or int
         self.called.add(layer.site)
         if layer.stage != "forward" or session.thread.loading or private.in_backward():
             return
@@ -234,26 +212,26 @@ class Layers:
 
     def _enter(
         self, running: Running, layer: Layer, key: int, args: Any, kwargs: Any
-    ) -> tuple[str | None, bool]:
+    ) -> str | None:
+        """Returns the layer's device, if that has a clock of its own."""
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
-        device, on_device = running.device, False
+        found, on_device = None, False
         with contained("find a layer's device"):
-            candidates = itertools.chain(tensors_in((args, kwargs)), _first_parameter(module))
-            found, on_device = self._device.locate(candidates)
-            device = found or device
-        recomputing = running.flags & RECOMPUTING if running.stage else 0
-        if not running.stage and private.in_backward():
-            recomputing = RECOMPUTING
-        running.stage, running.device = layer.stage, device
-        running.accelerated = self._device.clock.in_use()
-        running.word = 0 if device is None else self._session.journal.word(device)
-        running.flags = LAYER | recomputing | running.word << DEVICE_SHIFT
-        running.owner = NO_OWNER if layer.stage == "batch_transform" else key << WORD_BITS
-        running.owner |= running.word
-        if layer.whole or (module is not None and private.is_compiled_in_place(vars(module))):
-            running.muted = True
+            found, on_device = self._device.locate(_tensors_of(module, args, kwargs))
+        if found is not None:
+            running.word = self._session.journal.word(found)
+        recomputing = running.flags & RECOMPUTING if running.stage else private.in_backward()
+        running.flags = LAYER | running.word << DEVICE_SHIFT | (RECOMPUTING if recomputing else 0)
+        differentiable = layer.stage in ("forward", "loss")
+        running.owner = key << WORD_BITS | running.word if differentiable else NO_OWNER
+        running.stage = layer.stage
+        running.muted = layer.whole or (module is not None and is_compiled(module) is not None)
+        running.simple = layer.stage == "forward" and not (
+            running.muted or self._device.clock.in_use()
+        )
+        if running.muted:
             self.compiled.add(layer.site)
-        return device, on_device
+        return found if on_device else None
 
     def _failure(self, error: BaseException) -> int:
         if type(error).__name__ == "_StopRecomputationError":  # checkpointing's early exit
@@ -278,7 +256,9 @@ class _Holder:
         self._layers.release()
 
 
-def _first_parameter(module: torch.nn.Module | None) -> Any:
-    """For a layer that is given no tensor, or that moves its input itself."""
+def _tensors_of(module: torch.nn.Module | None, args: Any, kwargs: Any) -> Iterator[Any]:
+    """Its first parameter speaks for a layer that is given no tensor, or moves its input itself."""
+    yield from args
+    yield from tensors_in((args, kwargs))
     if module is not None:
         yield from itertools.islice(torch.nn.Module.parameters(module), 1)

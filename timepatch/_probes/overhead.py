@@ -12,7 +12,7 @@ from timepatch._recording.journal import Journal
 from timepatch._recording.rows import KIND_SHIFT, LAYER, NODE, ROW, Block, Request
 
 # In units of one plain timed call, from the overhead benchmark.
-_LAYER_COST, _NODE_COST, _REQUEST_COST = 3, 20, 120
+_LAYER_COST, _NODE_COST, _REQUEST_COST = 5, 10, 300
 
 
 def estimate(blocks: Iterable[Block]) -> float:

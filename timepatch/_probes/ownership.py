@@ -11,7 +11,7 @@ import threading
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from timepatch._probes import private
 from timepatch._probes.tensors import tensors_in
@@ -19,9 +19,10 @@ from timepatch._probes.tensors import tensors_in
 # An owner is a layer call's key and its device's word, in one number.
 NO_OWNER = -1
 WORD_BITS = 14
+WORD_MASK = (1 << WORD_BITS) - 1
 
 _ACCUMULATOR = 2**64 - 1  # the number of every node that adds into a parameter's `.grad`
-_LONGEST_LOG = 400_000
+_LONGEST_LOG = 200_000
 
 
 class Tape:
@@ -47,6 +48,12 @@ class Tape:
             del self.numbers[1 : whole // 2], self.owners[1 : whole // 2]
 
 
+class Graph(NamedTuple):
+    nodes: list[Any]  # newest first
+    owners: list[int]
+    in_order: bool  # whether the engine, on one device, will run them in just this order
+
+
 class Ownership:
     def __init__(self) -> None:
         self.main_tape = Tape()
@@ -70,25 +77,29 @@ class Ownership:
             node.metadata.setdefault(self._label, tape.owner(node._sequence_nr()))
             pending += (following for following, _ in node.next_functions)
 
-    def in_running_order(self, roots: Iterable[Any], tape: Tape) -> list[tuple[Any, int]]:
-        """Each node that a backward pass from `roots` can reach, newest first, with its owner."""
-        found: dict[Any, int] = {}
-        pending = list(roots)
+    def walk(self, roots: Iterable[Any], tape: Tape) -> Graph:
+        """Every node that a backward pass from `roots` can reach."""
+        found = {root: root._sequence_nr() for root in roots if root is not None}
+        pending, descends = list(found), True
         while pending:
             node = pending.pop()
-            if node is None or node in found:
-                continue
-            number = node._sequence_nr()
-            if number != _ACCUMULATOR:
-                found[node] = number
-                for following, _ in node.next_functions:
-                    pending.append(following)
+            own = found[node]
+            for following, _ in node.next_functions:
+                if following is not None and (number := following._sequence_nr()) != _ACCUMULATOR:
+                    if number >= own:
+                        descends = False
+                    if following not in found:
+                        found[following] = number
+                        pending.append(following)
         nodes = sorted(found, key=found.__getitem__, reverse=True)
         numbers, owners = tape.numbers, tape.owners
-        owned = [(node, owners[bisect_right(numbers, found[node]) - 1]) for node in nodes]
+        # Most of the log is older than this graph.
+        first = bisect_right(numbers, found[nodes[-1]]) if nodes else 0
+        owned = [owners[bisect_right(numbers, found[node], first) - 1] for node in nodes]
         if self.has_labels:
-            return [(node, node.metadata.get(self._label, owner)) for node, owner in owned]
-        return owned
+            owned = [n.metadata.get(self._label, o) for n, o in zip(nodes, owned, strict=True)]
+        one_thread = descends and not self.has_labels and len(set(found.values())) == len(found)
+        return Graph(nodes, owned, one_thread)
 
 
 def nodes_of(value: Any) -> list[Any]:

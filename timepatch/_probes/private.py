@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
@@ -102,6 +104,12 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return _find("utils._pytree.tree_map_only")(torch.Tensor, function, value)
 
 
+def module_scripters() -> list[tuple[Any, str]]:
+    """Deeper than `torch.jit.script`, which counts stack frames to find its caller's names."""
+    places = (("jit._recursive", "create_script_module"), ("jit._trace", "trace_module"))
+    return [(_find(owner), name) for owner, name in places if _find(f"{owner}.{name}")]
+
+
 def is_loss_module(module: Any) -> bool:
     return isinstance(module, _find("nn.modules.loss._Loss") or ())
 
@@ -112,8 +120,27 @@ def compiled_original(module: Any) -> Any:
     return vars(module).get("_modules", {}).get("_orig_mod") if is_wrapper else None
 
 
-def is_compiled_in_place(attributes: dict[str, Any]) -> bool:
-    return attributes.get("_compiled_call_impl") is not None
+# Whether `module.compile()` was called. This is on the hot path, so it makes no Python frame.
+is_compiled: Callable[[Any], Any] = (
+    operator.attrgetter("_compiled_call_impl")
+    if hasattr(torch.nn.Module, "_compiled_call_impl")
+    else lambda module: None
+)
+
+
+def is_autograd_compiled() -> bool:
+    """Compiled autograd would trace our hooks into its graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def quick_hooker(hook: Callable[[Any], None]) -> Callable[[Any], object]:
+    """A way to run `hook` before nodes for a tenth of the usual cost. It can't be taken off."""
+    if not hasattr(torch._C._FunctionBase, "_register_hook_dict"):
+        return lambda node: node.register_prehook(hook)
+    carrier: Any = torch.empty(0, device="cpu")
+    carrier._backward_hooks = {0: hook}
+    return operator.methodcaller("_register_hook_dict", carrier)
 
 
 def is_replica_of(replica: Any, module: Any) -> bool:

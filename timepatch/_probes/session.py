@@ -8,13 +8,17 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from timepatch._faults import contained
+from timepatch._patching.functions import intercept
 from timepatch._patching.imports import ImportWatcher
-from timepatch._patching.patches import Patch, intercept
+from timepatch._patching.patches import Patch
 from timepatch._recording import clock
 from timepatch._recording.journal import Journal
 from timepatch._recording.rows import CHILD_SITES, Beat, Rule, Site
 from timepatch._recording.sites import Sites
 from timepatch._recording.steps import StepNote, Window
+
+# Reading CPU time costs up to 0.1 ms, so quicker steps with no loader go without.
+_WORTH_A_SYSTEM_CALL = 10_000_000  # nanoseconds
 
 
 class _Thread(threading.local):
@@ -36,6 +40,7 @@ class Session:
         self.window: Window | None = None
         self.not_measured: dict[str, str] = {}
         self.each_step: list[Callable[[], None]] = []
+        self._last_beat = -_WORTH_A_SYSTEM_CALL
         self._undo: dict[Hashable, Callable[[], object]] = {}
 
     def on_undo(self, key: Hashable, action: Callable[[], object]) -> None:
@@ -94,7 +99,10 @@ class Session:
         """Something happened that ends a step, unless a stronger rule applies."""
         if rule >= self.rule and not self.is_child:
             self.rule = rule
-            self.mark(Beat(rule, clock.now(), threading.get_ident(), clock.usage()))
+            now = clock.now()
+            usage = clock.usage() if now - self._last_beat > _WORTH_A_SYSTEM_CALL else None
+            self._last_beat = now
+            self.mark(Beat(rule, now, threading.get_ident(), usage))
             self.between_steps()
 
     def mark(self, note: StepNote) -> None:

@@ -100,7 +100,7 @@ class Beat(NamedTuple):
     rule: Rule
     start: int
     thread: int
-    usage: Usage
+    usage: Usage | None
 
 
 Note = Pass | Fetch | Request | PassEnd | Shutdown | Beat

@@ -1,0 +1,234 @@
+"""When a process dies or the user interrupts, training fares as it would without us."""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import time
+import warnings
+
+import psutil
+import pytest
+import torch
+from planted import Net, Numbers, Pairs, counts, rows, sgd, train
+from scripts import run_script, start_script
+from test_processes import managers
+from torch.utils.data import DataLoader
+
+from timepatch import Recorder, TimepatchWarning, profile, time_method
+from timepatch._patching import patches
+from timepatch._probes import fetching, private
+from timepatch._recording import mailbox
+
+
+def trained(model):
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def job(workers=2, length=12):
+    model = Net()
+    return model, DataLoader(Pairs(length), 2, num_workers=workers), sgd(model)
+
+
+def untimed_result(epochs=1, **options):
+    parts = job(**options)
+    for _ in range(epochs):
+        train(*parts)
+    return trained(parts[0])
+
+
+def test_a_killed_worker_loses_only_its_batch_in_progress(tmp_path):
+    output = run_script(
+        tmp_path,
+        """
+        import os, signal, time, planted, timepatch, torch
+
+        class Fatal(planted.Numbers):
+            def __getitem__(self, index):
+                if index == 7:
+                    time.sleep(1)  # lets the batches before it reach the loop
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return index
+
+        loader = torch.utils.data.DataLoader(Fatal(), 2, num_workers=1, collate_fn=list)
+        try:
+            with timepatch.profile(loader) as recorder:
+                list(loader)
+        except RuntimeError as error:
+            assert "DataLoader worker" in str(error)
+        print(planted.rows(recorder, stage="dataset")["sample_index"].tolist())
+        """,
+    )
+    assert output.strip() == "[0, 1, 2, 3, 4, 5]"
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_lost_manager_costs_one_warning(monkeypatch, fate):
+    monkeypatch.setattr(mailbox, "PATIENCE", 2)
+    parts = job()
+    with pytest.warns(TimepatchWarning) as caught, profile(*parts) as recorder:
+        train(*parts)
+        before = recorder.summary().query("in_worker")
+        managers()[0].send_signal(fate)
+        train(*parts)
+        train(*parts)
+    assert len([w for w in caught if w.category is TimepatchWarning]) == 1
+    assert trained(parts[0]) == untimed_result(epochs=3)
+    assert recorder.batches()["fetch_time"].isna().tolist() == [False] * 6 + [True] * 12
+    after = recorder.summary().query("in_worker")
+    assert after["per_batch"].tolist() == before["per_batch"].tolist()
+    assert "other processes" in recorder.environment["not_measured"]
+
+
+def test_a_manager_that_cannot_start_costs_one_warning_even_as_an_error(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    parts = job()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TimepatchWarning)
+        with profile(*parts) as recorder:
+            train(*parts)
+    assert capsys.readouterr().err.count("could not be started") == 1
+    assert trained(parts[0]) == untimed_result()
+    assert len(recorder.steps()) == 6
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "exit without stop"])
+def test_nothing_outlives_the_parent(tmp_path, ending):
+    (scratch := tmp_path / "scratch").mkdir()
+    source = """
+        import sys, planted, timepatch, torch
+        loader = torch.utils.data.DataLoader(
+            planted.Numbers(), 2, num_workers=1, persistent_workers=True, collate_fn=len
+        )
+        recorder = timepatch.profile(loader)
+        list(loader)
+        print("ready", flush=True)
+        sys.stdin.readline()
+        """
+    options = {"stdin": -1, "env": {"TMPDIR": str(scratch)}}
+    with start_script(tmp_path, source, **options) as process:
+        assert process.stdout.readline() == "ready\n"
+        children = psutil.Process(process.pid).children()
+        assert any("server.py" in " ".join(child.cmdline()) for child in children)
+        process.kill() if ending == "SIGKILL" else process.stdin.close()
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, children)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(is_alive, children))
+    assert not list(scratch.glob("timepatch*"))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def interrupt_at(line_number, work):
+    """Run `work` with a real SIGINT at the nth line of ours. Returns how many lines ran."""
+    lines, me = itertools.count(), os.getpid()
+
+    def trace(frame, event, _):
+        if f"timepatch{os.sep}_" not in frame.f_code.co_filename or os.getpid() != me:
+            return None
+        if event == "line" and next(lines) == line_number:
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGINT)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return next(lines)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("phase", "workers", "moments"),
+    [("start", 0, 60), ("train", 0, 60), ("stop", 0, 40), ("read", 1, 12), ("stop", 1, 8)],
+)
+def test_ctrl_c_at_any_moment(phase, workers, moments):
+    def attempt(line_number):
+        parts, held = job(workers, length=4), []
+        phases = {
+            "start": lambda: held.append(profile(*parts, torch.nn.functional.mse_loss)),
+            "train": lambda: train(*parts),
+            "read": lambda: held[0]._capture.snapshot(),
+            "stop": lambda: held[0].stop(),
+        }
+        lines = None
+        try:
+            for name, work in phases.items():
+                if name == phase:
+                    lines = interrupt_at(line_number, work)
+                else:
+                    work()
+        except KeyboardInterrupt:
+            pass
+        for recorder in held:
+            recorder.stop()
+            assert len(recorder.steps()) <= 2
+            assert (recorder.to_dataframe()["self_time"] >= 0).all()
+            if phase != "train":
+                assert counts(recorder, stage="dataset") == {"Pairs.__getitem__": 4}
+        return lines
+
+    attempt(-1)  # the first run also does what is done only once
+    total = attempt(-1)
+    for line_number in random.Random(0).sample(range(total), moments):
+        attempt(line_number)
+        assert not patches._laid, f"interrupted at line {line_number} of {total}"
+        assert not managers()
+
+
+def test_the_event_limit_with_workers_changes_no_result():
+    parts = job(length=40)
+    recorder = Recorder(max_events=100)
+    with pytest.warns(TimepatchWarning, match="max_events"), profile(*parts, recorder=recorder):
+        train(*parts)
+    assert trained(parts[0]) == untimed_result(length=40)
+    assert 0 < len(rows(recorder)) <= 100
+    assert recorder.environment["truncated"]
+    assert (recorder.steps()["backward"] > 0).all()
+    assert "max_events" in str(recorder.report())
+
+
+@pytest.mark.parametrize("measurement", private.NEEDS)
+def test_a_missing_private_name_drops_one_measurement(monkeypatch, measurement):
+    monkeypatch.setitem(private.NEEDS, measurement, {"gone": "utils.data._renamed"})
+    parts = job()
+    with pytest.warns(TimepatchWarning, match=f"not measuring {measurement}") as caught:
+        recorder = profile(*parts)
+    with recorder:
+        train(*parts)
+    assert len(caught) == 1
+    assert trained(parts[0]) == untimed_result()
+    assert counts(recorder, stage="forward")["Net.first"] == 6
+    assert counts(recorder, stage="dataset") == {"Pairs.__getitem__": 12}
+    assert str(recorder.report())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(private, "delivered_task"), (fetching, "_samples"), (private, "in_backward")],
+)
+def test_a_fault_in_our_bookkeeping_does_not_stop_training(monkeypatch, owner, name):
+    parts = job(workers=int(name == "delivered_task"))
+    with pytest.warns(TimepatchWarning, match="ZeroDivisionError"), profile(*parts) as recorder:
+        monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+        train(*parts)
+    assert trained(parts[0]) == untimed_result()
+    assert counts(recorder, stage="optimizer") == {"SGD.step": 6}
+
+
+def test_a_patch_that_cannot_be_undone_does_not_keep_the_others():
+    dataset = Numbers()
+    recorder = time_method(dataset, "__getitem__")
+    recorder._capture.session.on_undo("stubborn", lambda: 1 / 0)
+    with pytest.warns(TimepatchWarning, match="could not restore"):
+        recorder.stop()
+    assert not patches._laid
