@@ -104,25 +104,19 @@ def planted(latency, transform):
         kept = [] if variant.without_transform else [transform]
         body = Repeat(4 if variant.half_layer else 8)
         model = nn.Sequential(nn.Linear(256, 512), body, nn.Linear(512, 10))
-        return Planted(latency, transforms.Compose(kept)), model, 8, 1
+        return Planted(latency, transforms.Compose(kept)), model
 
     return build, type(transform).__name__, "Sequential.1"
 
 
-def photos(make_model, threads):
-    def build(variant, folder):
-        jitter = [] if variant.without_transform else [transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)]
-        steps = [transforms.RandomResizedCrop(64), *jitter, transforms.ToTensor()]
-        images = torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
-        images.samples *= 100
-        return images, make_model(), 8, threads
-
-    return build, "ColorJitter", None
-
-
-def small_cnn():
+def photos(variant, folder):
+    jitter = [] if variant.without_transform else [transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)]
+    steps = [transforms.RandomResizedCrop(64), *jitter, transforms.ToTensor()]
+    images = torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
+    images.samples *= 100
     convolutions = [nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()]
-    return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]
+    return images, nn.Sequential(*convolutions, *head)
 
 
 JOBS = {
@@ -130,8 +124,7 @@ JOBS = {
     "cpu": planted(0.0, Compress(4)),
     "python": planted(0.0, Count()),
     "mixed": planted(0.004, Compress(2)),
-    "jpeg": photos(small_cnn, threads=1),
-    "resnet": photos(lambda: torchvision.models.resnet18(num_classes=10), torch.get_num_threads()),
+    "jpeg": (photos, "ColorJitter", None),
 }
 
 
@@ -145,9 +138,8 @@ def write_photos(folder):
 
 
 def prepare(build, variant, workers, folder):
-    dataset, model, batch_size, threads = build(variant, folder)
-    torch.set_num_threads(threads)
-    loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=workers)
+    dataset, model = build(variant, folder)
+    loader = DataLoader(dataset, batch_size=8, shuffle=True, num_workers=workers)
     return model, loader, torch.optim.SGD(model.parameters(), lr=1e-6)
 
 
@@ -250,6 +242,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no such job: {', '.join(unknown)}")
+    torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     headings = ("job", "cases", "median error", "worst", "worst case", "in range", "rerun noise")
     table, everything = Table(*headings, box=box.MARKDOWN), []

@@ -39,6 +39,11 @@ class TestLoaderStarved:
         # A batch takes 181 ms and the model 32 ms.
         assert "num_workers=6" in findings(job(workers=1, read=45 * MS))["loader_starved"].message
 
+    @pytest.mark.parametrize(("length", "warns"), [(24, True), (5000, False)])
+    def test_warns_that_a_short_epoch_may_not_repay_starting_workers(self, length, warns):
+        message = findings(job(read=10 * MS, layers={}, length=length))["loader_starved"].message
+        assert ("starting them" in message) == warns
+
     def test_does_not_recommend_workers_when_the_cores_are_full(self):
         recording = job(workers=2, read=200 * MS, on_core=1.0, environment=TWO_CORES)
         message = findings(recording)["loader_starved"].message
@@ -164,6 +169,11 @@ class TestSlowStartup:
     def test_never_advises_the_flag_that_fastai_ignores(self):
         found = findings(job(workers=2, startup=2.0, settings={"kind": "fastai"}))
         assert "persistent" not in found["slow_startup"].message
+
+    @pytest.mark.parametrize(("slow", "fires"), [((0, 4), True), ((5,), False)])
+    def test_counts_set_up_in_every_workers_first_batch_but_no_lone_sample(self, slow, fires):
+        recording = job(workers=2, read=lambda index: 2.0 if index in slow else MS)
+        assert ("slow_startup" in findings(recording)) == fires
 
     def test_is_silent_beside_a_long_epoch(self):
         assert "slow_startup" not in findings(job(workers=2, startup=2.0, length=5000))

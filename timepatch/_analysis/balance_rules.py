@@ -18,6 +18,7 @@ from timepatch._analysis.workload import Change, faster
 _WORKER_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _STARVED = 0.15  # the share of a step spent waiting for loading
 _STANDS_OUT = 0.15  # a layer's share of all computing
+_SHORT_EPOCH = 0.5  # seconds
 
 
 def loader_starved(model: Model) -> Lead | None:
@@ -238,6 +239,8 @@ def _worker_advice(model: Model) -> tuple[int, float, str]:
     words = f"num_workers={best} would {gain(saving)}"
     if loop.settings.get("iterable"):
         words += ", if the dataset splits its stream among them"
+    if times[best] * (loop.epoch_length or math.inf) < _SHORT_EPOCH:
+        words += ", though in so short an epoch starting them may cost more"
     return best, saving, f"{words}."
 
 

@@ -71,8 +71,12 @@ def slow_startup(model: Model) -> Lead | None:
     if not loop.workers or not starts:
         return None
     # The first batch has to be loaded whatever is done, so its usual cost is not counted.
-    beyond_fetch = loop.waits.startup - median(loop.batches["fetch_time"])
-    starting = total(loop.epochs["iter_time"]) + total(np.fmax(loop.waits.launch, beyond_fetch))
+    # Set-up inside it slows every worker's first batch; one alone is a slow sample.
+    fetches = loop.batches["fetch_time"]
+    quickest_first = np.fmin.reduce(fetches[loop.batches["batch"] < loop.workers], initial=np.nan)
+    set_up = float(np.fmax(quickest_first - median(fetches), 0.0)) * starts
+    waited = min(total(loop.waits.launch) + set_up, total(loop.waits.startup))
+    starting = total(loop.epochs["iter_time"]) + waited
     starting, stopping = starting / starts, loop.epoch_shutdown or 0.0
     whole = epoch_time(loop) or total(loop.steps["duration"]) / starts + stopping
     share = min(ratio(starting + stopping, whole), 1.0)
