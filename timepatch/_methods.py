@@ -17,7 +17,7 @@ from timepatch._patching.interrupts import uninterrupted
 from timepatch._patching.lookup import Kind, describe, is_patchable, locate
 from timepatch._patching.patches import ABSENT, Patch
 from timepatch._patching.views import Computed
-from timepatch._probes import roles
+from timepatch._probes import private, roles
 from timepatch._probes.taps import Scope, Spec, Tap
 from timepatch._recorder import Recorder, all_or_nothing, running_recorder
 from timepatch._recording.rows import Site
@@ -178,8 +178,10 @@ def _subject(target: Any, example: Any, name: str) -> tuple[Any, Scope, str]:
         child = target if name == "forward" else dict(target.named_children()).get(name)
         if child is not None:
             return child, Scope.LAYER, "forward"
-    if isinstance(target, torch.optim.Optimizer) and name == "step":
-        return target, Scope.OPTIMIZER, name
+    if issubclass(_class_of(target), torch.optim.Optimizer) and name == "step":
+        inner = roles.innermost_optimizer(target)
+        if isinstance(inner, type) or private.fires_step_hooks(inner):
+            return inner, Scope.OPTIMIZER, name
     place = locate(example, name)
     if target is not example and place.kind in (Kind.FUNCTION, Kind.NAMESPACE_ENTRY):
         raise TypeError(f"{describe(target)} is a built-in type; use time_method on the instance")
@@ -222,7 +224,7 @@ def _add_time_of(target: Any, timed: _Timed) -> None:
         build = functools.partial(_module_getattr, target.__name__, attribute, timed)
         timed.patches.append(Patch(target, "__getattr__", build).apply())
         return
-    is_class = timed.tap.spec.scope is Scope.CLASS
+    is_class = isinstance(target, type) and timed.tap.spec.scope is not Scope.OBJECT
 
     def compute(instance: Any, cls: type) -> Any:
         return timed.durations() if is_class or instance is timed.target() is not None else ABSENT

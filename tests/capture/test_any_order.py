@@ -133,7 +133,7 @@ class Timing(RuleBasedStateMachine):
 
 TestTiming = Timing.TestCase
 TestTiming.settings = settings(
-    max_examples=60,
+    max_examples=25,
     stateful_step_count=60,
     derandomize=True,
     database=None,

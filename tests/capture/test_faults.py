@@ -140,7 +140,8 @@ def interrupt_at(line_number, work):
 
     sys.settrace(trace)
     try:
-        work()
+        # In a generator, so that an exception being handled at that line goes with it.
+        list(work() for _ in range(1))  # noqa: C400
     finally:
         sys.settrace(None)
     return next(lines)

@@ -391,3 +391,31 @@ def test_two_recorders_follow_the_same_workers():
     assert counts(first, stage="collate") == {"default_collate": 4}
     assert counts(second, stage="collate") == {"default_collate": 6}
     assert indices_by_step(second) == [[0, 1], [2, 3]] * 3
+
+
+def test_transforms_that_are_swapped_between_epochs_keep_their_own_names():
+    dataset, chain = Numbers(2), Compose([torch.neg])
+    with profile(loader := DataLoader(dataset)) as recorder:
+        for dataset.transform in (torch.sqrt, torch.abs, Blur(), chain):
+            list(loader)
+        chain.transforms = [*chain.transforms, torch.exp]
+        list(loader)
+    expected = {"sqrt": 2, "abs": 2, "Blur": 2, "neg": 4, "exp": 2}
+    assert counts(recorder, stage="transform") == expected
+    assert [type(member) for member in chain.transforms] == [type(torch.exp)] * 2
+
+
+def test_transforms_are_found_on_the_class_with_parameters_and_by_index():
+    class Choosy(Compose):
+        def __call__(self, sample):
+            return self.transforms[0](sample)
+
+    class Held(Numbers):
+        augment = Choosy([torch.neg])
+
+        def __getitem__(self, index):
+            return self.augment(super().__getitem__(index))
+
+    with profile(loader := DataLoader(Held(2, transform=planted.Slow()))) as recorder:
+        list(loader)
+    assert counts(recorder, stage="transform") == {"Choosy": 2, "neg": 2, "Slow": 2}

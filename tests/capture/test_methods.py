@@ -1,6 +1,7 @@
 """Every kind of method can be timed, behaves as before meanwhile, and is put back exactly."""
 
 import asyncio
+import builtins
 import contextlib
 import copy
 import dataclasses
@@ -13,6 +14,7 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Iterable
 from unittest import mock
 
 import cloudpickle
@@ -641,6 +643,7 @@ def test_a_context_manager_made_from_a_generator_still_works():
         ([], "append", {}, TypeError, "list is a built-in type"),
         (dict, "get", {}, TypeError, "dict is a built-in type"),
         (np.zeros(1), "sum", {}, TypeError, "ndarray is a built-in type"),
+        (builtins, "len", {}, TypeError, "timing it would call it"),
         (math, "pi", {}, TypeError, "float, is not callable"),
         (planted, "Net", {}, TypeError, "it is a class"),
         (Thing(), Thing.method, {}, TypeError, "must be a string"),
@@ -680,3 +683,11 @@ def test_a_recorder_that_nobody_holds_stops():
     profile({"transform": Thing()})
     gc.collect()
     assert dict(vars(Thing)) == before
+
+
+def test_a_timed_attribute_is_iterable_only_if_its_value_is():
+    thing = Thing()
+    with time_method(thing, "function"):
+        assert not isinstance(thing.function, Iterable)
+        thing.function = Thing()
+        assert list(thing.function) == [1]

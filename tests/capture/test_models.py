@@ -387,7 +387,7 @@ def own_loss(output, target):
     return (output - target).square().mean()
 
 
-@pytest.mark.parametrize("loss_fn", [own_loss, functional.mse_loss, nn.MSELoss()], ids=str)
+@pytest.mark.parametrize("loss_fn", [own_loss, functional.mse_loss, nn.MSELoss()])
 def test_a_compiled_step_traces_through_our_patches(graphs, loss_fn):
     model = Plain()
     step = torch.compile(lambda x: loss_fn(model(x), x), backend=graphs, fullgraph=True)
@@ -464,7 +464,55 @@ def test_an_optimizer_that_calls_super_or_raises_stays_paired(fake):
             optimizer.step()
         optimizer.step()
         optimizer.step()
-    assert rows(recorder).dropna(subset="duration")["duration"].tolist()[-2:] == exactly([1, 1])
+    assert rows(recorder)["duration"].tolist() == exactly([1, 1, 1])
+    assert rows(recorder)["error"].dropna().to_dict() == {0: "FloatingPointError"}
+
+
+def test_an_optimizer_class_is_timed_before_its_first_instance():
+    class Fresh(Halving):
+        def step(self):
+            pass
+
+    with time_method_class(Fresh, "step") as recorder:
+        Fresh(Net().parameters()).step()
+        sgd(Net()).step()
+        assert len(Fresh.time_of_step) == 1
+    assert counts(recorder) == {"Fresh.step": 1}
+    assert not hasattr(Fresh.step.__wrapped__, "__wrapped__")
+
+
+def test_a_layer_that_is_replaced_while_timed_is_picked_up():
+    model = Net()
+    with profile(model) as recorder:
+        model.second = Slow()
+        model(X)
+    assert list(counts(recorder)) == ["Net", "Net.first", "Net.second#2"]
+
+
+def test_layers_hidden_by_a_compiled_function_are_shown_as_not_measured(graphs):
+    model, other = Plain(), Plain()
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    step = torch.compile(lambda x: other(x), backend="aot_eager")
+    with profile() as recorder:
+        model(X), step(X)
+    assert counts(recorder) == {"Plain": 1}
+    assert set(recorder.environment["not_measured"]) == {"Plain.*", "compiled functions"}
+
+
+def test_a_compiled_optimizer_step_is_unchanged(graphs):
+    def weights():
+        torch._dynamo.reset()
+        model = Net()
+        step = torch.compile(torch.optim.Adam(model.parameters()).step, backend=graphs)
+        for _ in range(2):
+            model(X).sum().backward()
+            step()
+        return model.first.weight.tolist()
+
+    expected, untimed_graphs = weights(), graphs.made
+    with profile():
+        assert weights() == expected
+    assert graphs.made == 2 * untimed_graphs
 
 
 def test_an_optimizers_own_time_leaves_out_its_closure(fake):

@@ -1,5 +1,7 @@
 """What `profile` takes, what it discovers, and how it divides a run into steps."""
 
+import queue
+import threading
 import types
 
 import pandas as pd
@@ -245,3 +247,61 @@ def test_a_failure_halfway_leaves_nothing_patched(monkeypatch, shared):
             train(*parts)
             blur(1)
         assert counts(recorder) == {"Blur.__call__": 1}
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.MSELoss()
+
+    def forward(self, output, target):
+        return 2 * self.inner(output, target)
+
+
+class LearnedLoss(Slow):
+    pass
+
+
+class ModelWithLoss(Slow):
+    pass
+
+
+class Flow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transforms = nn.ModuleList([Slow().requires_grad_(False)])
+
+    def forward(self, x):
+        return self.transforms[0](x)
+
+
+@pytest.mark.parametrize(
+    ("cls", "inputs", "stage"),
+    [
+        (Weighted, 2, "loss"),
+        (LearnedLoss, 1, "loss"),
+        (ModelWithLoss, 1, "forward"),
+        (Flow, 1, "forward"),
+    ],
+)
+def test_a_modules_part_is_told_from_its_make_up(cls, inputs, stage):
+    with profile(module := cls()) as recorder:
+        module(*[X] * inputs)
+    assert set(rows(recorder)["stage"]) == {stage}
+
+
+def test_a_loader_on_a_background_thread_does_not_cut_the_steps():
+    (model, loader, optimizer, _), ready = job(), queue.Queue()
+    with profile(model, loader, optimizer) as recorder:
+        threading.Thread(target=lambda: [*map(ready.put, loader), ready.put(None)]).start()
+        train(model, iter(ready.get, None), optimizer)
+    assert rows(recorder, name="Net", stage="forward")["step"].tolist() == [0, 1, 2, 3]
+    assert recorder.batches()["consumed"].all()
+    assert recorder.batches()["step"].isna().all()
+
+
+def test_a_stage_that_falls_in_no_step_is_missing_there_and_not_zero():
+    model, loader, *_ = job()
+    with profile(model, loader) as recorder:
+        model(next(iter(loader))[0])
+    assert recorder.steps()["forward"].isna().tolist() == [True]

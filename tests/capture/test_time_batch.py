@@ -1,5 +1,6 @@
 """`time_batch` on plain PyTorch gives the whole table, and leaves no trace."""
 
+import copy
 import io
 import random
 import sys
@@ -108,6 +109,61 @@ def test_a_step_function_takes_any_batch_and_its_optimizer_is_restored():
     assert (model.first.weight.tolist(), model.first.weight.grad) == ([1, 1], None)
 
 
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_second_model_in_a_step_function_is_restored(hidden):
+    model, critic = Net(), Stateful()
+    optimizer, before = sgd(critic), copy.deepcopy(critic.state_dict())
+    held = {"critic": critic, "optimizer": optimizer}
+
+    def step(batch):
+        critic(model(batch[0])).sum().backward()
+        optimizer.step()
+
+    def step_through_a_dict(batch):
+        held["critic"](model(batch[0])).sum().backward()
+        held["optimizer"].step()
+
+    time_batch(model, [BATCH], step_fn=step_through_a_dict if hidden else step)
+    assert all(torch.equal(value, before[name]) for name, value in critic.state_dict().items())
+    assert all(parameter.grad is None for parameter in critic.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_restored():
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    before = copy.deepcopy(model.state_dict())
+    time_batch(model, [BATCH], loss_fn=nn.MSELoss())
+    time_batch(model, [BATCH])
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert all(module.training for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_wrapped_loader_is_timed_and_its_sampler_and_workers_are_left_alone():
+    class Counting:
+        epochs = 0
+
+        def __iter__(self):
+            self.epochs += 1
+            return iter([[0, 1]])
+
+    class Wrapper:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    options = {"num_workers": 1, "persistent_workers": True}
+    loader = DataLoader(Pairs(), batch_sampler=Counting(), **options)
+    list(loader)
+    workers, epochs = loader._iterator, loader.batch_sampler.epochs
+    timings = time_batch(Net(), Wrapper(loader), num_batch=2)
+    assert counts(timings, stage="dataset") == {"Pairs.__getitem__": 4}
+    assert (loader._iterator, loader.batch_sampler.epochs) == (workers, epochs)
+    assert len(list(loader)) == 1
+
+
 def test_lbfgs_gets_its_closure():
     optimizer = torch.optim.LBFGS((model := Net()).parameters(), max_iter=2)
     timings = time_batch(model, [BATCH], loss_fn=nn.MSELoss(), optimizer=optimizer, num_batch=2)
@@ -142,6 +198,9 @@ def test_a_progress_bar_shows_on_a_terminal_when_it_takes_long(monkeypatch):
         (["model"], {}, TypeError, "takes a fastai Learner"),
         ([Net()], {}, TypeError, "needs an iterable of batches"),
         ([Net(), BATCH[0]], {}, TypeError, r"pass \[\(input, target\)\]"),
+        ([Net(), BATCH], {}, TypeError, r"pass \[\(input, target\)\]"),
+        ([Net(), [BATCH], nn.MSELoss()], {}, TypeError, r"time_batch\(model, .*too many"),
+        ([Net(), [BATCH]], {"num_batches": 1}, TypeError, "num_batch=10.*'num_batches'"),
         ([Net(), []], {}, ValueError, "it is empty"),
         ([Net(), [{"x": 1}]], {}, TypeError, "is a dict; pass step_fn"),
         ([Net(), [BATCH[0]]], {"loss_fn": nn.MSELoss()}, TypeError, "pass step_fn"),

@@ -7,7 +7,7 @@ import torch
 from fastai.tabular import all as tabular
 from fastai.vision import all as vision
 from PIL import Image
-from planted import counts, rows
+from planted import Net, Pairs, counts, rows
 
 from timepatch import profile, time_batch, time_method
 
@@ -102,14 +102,25 @@ class Diary(vision.Callback):
         (self.path / "diary").write_text("a batch")
 
 
+class Drift:
+    level = 0
+
+
 class Doubling(vision.Callback):
     seen, interrupt_at = 0, None
 
+    def __init__(self):
+        self.noise = Drift()
+
+    def after_batch(self):
+        (self.path / "losses").write_text(str(self.recorder.losses))
+
     def after_pred(self):
         self.seen += 1
+        self.noise.level += 0.01
         if self.seen == self.interrupt_at:
             raise KeyboardInterrupt
-        self.learn.pred = self.pred * 2 + 0.01 * self.seen
+        self.learn.pred = self.pred * 2 + self.noise.level * self.seen
 
 
 @pytest.mark.parametrize("kind", ["vision", "tabular"])
@@ -143,6 +154,15 @@ def test_the_next_fit_is_bit_identical(images, tmp_path, capsys, kind, interrupt
         return outcome(learner)
 
     assert fit(dry_run=True) == fit(dry_run=False)
+
+
+def test_a_learners_persistent_torch_workers_are_left_alone():
+    loader = torch.utils.data.DataLoader(Pairs(4), 2, num_workers=1, persistent_workers=True)
+    learner = vision.Learner(vision.DataLoaders(loader, loader), Net(), torch.nn.MSELoss())
+    next(workers := iter(loader))
+    assert counts(time_batch(learner, num_batch=3), stage="dataset") == {"Pairs.__getitem__": 6}
+    assert loader._iterator is workers
+    assert len(list(workers)) == 1
 
 
 def test_ctrl_c_does_not_leave_autocast_on(tmp_path):

@@ -9,10 +9,10 @@ import planted
 import pytest
 import torch
 import transformers
-from planted import Net, Numbers, Stream, counts, exactly, rows, sgd
+from planted import Net, Numbers, Pairs, Stream, counts, exactly, rows, sgd
 from torch.utils.data import DataLoader
 
-from timepatch import profile
+from timepatch import profile, time_batch
 
 
 class SlowSGD(torch.optim.SGD):
@@ -98,6 +98,20 @@ def test_accelerates_read_ahead_batch_is_not_consumed(workers, target):
     assert recorder.steps()["other"].max() < 1
 
 
+def test_a_prepared_optimizer_and_loader_work_with_profile_and_time_batch():
+    model = Net()
+    parts = accelerate.Accelerator(cpu=True).prepare(model, DataLoader(Pairs(4), 2), sgd(model))
+    timings = time_batch(
+        model, parts[1], loss_fn=torch.nn.MSELoss(), optimizer=parts[2], num_batch=2
+    )
+    assert parts[1].iteration == 0
+    with profile(*parts) as recorder:
+        planted.train(*parts)
+    for timed in (timings, recorder):
+        assert counts(timed, stage="optimizer") == {"SGD.step": 2}
+        assert counts(timed, stage="dataset") == {"Pairs.__getitem__": 4}
+
+
 def test_batches_that_accelerate_skips_are_not_consumed():
     loader = accelerate.data_loader.DataLoaderShard(Numbers(8), batch_size=2, skip_batches=2)
     with profile(loader) as recorder:
@@ -154,6 +168,22 @@ def test_a_transformers_trainer_with_a_datasets_dataset(tmp_path):
     ]:
         assert calls[key] == 6
     assert sum(counts(recorder, stage="collate").values()) == 6
+
+
+@pytest.mark.parametrize("window", [{}, {"skip": 1, "steps": 5}])
+def test_each_batch_that_transformers_accumulates_is_a_step(tmp_path, window):
+    data = [add_labels({"input_ids": [number, 1]}) for number in range(10)]
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    arguments = transformers.TrainingArguments(tmp_path, num_train_epochs=2, **quiet, **sizes)
+    trainer = transformers.Trainer(small_gpt2(), arguments, train_dataset=data)
+    with profile(trainer, depth=0, **window) as recorder:
+        trainer.train()
+    steps = range(1, 6) if window else range(10)
+    forward = rows(recorder, stage="forward")[["step", "batch"]].to_numpy().tolist()
+    assert forward == [[step, step % 5] for step in steps]
+    assert rows(recorder, stage="wait")["step"].dropna().tolist() == list(steps)
+    assert rows(recorder, stage="optimizer")["batch"].tolist() == [2, 4, 2, 4][: 2 if window else 4]
 
 
 class UNet(torch.nn.Module):

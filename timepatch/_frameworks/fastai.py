@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from timepatch._faults import contained
 from timepatch._frameworks.imported import is_a
 from timepatch._probes import parts, roles
@@ -97,8 +99,7 @@ def _time_loaders(instruments: Instruments, loaders: Any, name: str | None) -> N
 
 
 def is_loader(value: Any) -> bool:
-    is_torch = is_a(value, "torch.utils.data.dataloader", "DataLoader")
-    return is_torch or is_a(value, _LOADERS, "DataLoader")
+    return isinstance(value, DataLoader) or is_a(value, _LOADERS, "DataLoader")
 
 
 def _time_loader(instruments: Instruments, loader: Any, name: str | None) -> bool:

@@ -7,6 +7,10 @@ from typing import Any
 
 from timepatch._frameworks.imported import is_a
 from timepatch._probes.instruments import Instruments
+from timepatch._probes.loaders import Loaders, OpenPass
+from timepatch._recording.rows import Request
+
+Function = Callable[..., Any]
 
 
 def plan(target: Any) -> Callable[[Instruments, str | None], None] | None:
@@ -22,12 +26,38 @@ def plan(target: Any) -> Callable[[Instruments, str | None], None] | None:
 
 
 def follow(instruments: Instruments) -> None:
-    def end_step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # It counts its batches, so it leaves an epoch without exhausting the loader.
-        instruments.capture.loaders.end_step()
-        return original(*args, **kwargs)
+    follower, session = _Follower(instruments.capture.loaders), instruments.session
 
     def patch(module: Any) -> None:
-        instruments.session.intercept(module.CallbackHandler, "on_epoch_end", end_step)
+        session.intercept(module.CallbackHandler, "on_epoch_end", follower.end_epoch)
+        if hasattr(module.Trainer, "get_batch_samples"):
+            session.intercept(module.Trainer, "get_batch_samples", follower.gather)
+            session.intercept(module.CallbackHandler, "on_substep_end", follower.next_batch)
 
-    instruments.session.when_imported("transformers.trainer_callback", patch)
+    session.when_imported("transformers.trainer", patch)
+
+
+class _Follower:
+    def __init__(self, loaders: Loaders) -> None:
+        self._loaders = loaders
+        self._waiting: list[tuple[OpenPass, Request]] = []
+
+    def gather(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """To accumulate gradients, it takes all of an update's batches before it uses one."""
+        thread, gathered = self._loaders.thread, list[tuple[OpenPass, Request]]()
+        try:
+            thread.gathered = gathered
+            return original(*args, **kwargs)
+        finally:
+            thread.gathered, self._waiting = None, gathered[1:]
+
+    def next_batch(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._waiting:
+            self._loaders.turn_to(*self._waiting.pop(0))
+        return result
+
+    def end_epoch(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """It counts its batches, so it leaves an epoch without exhausting the loader."""
+        self._loaders.end_step()
+        return original(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import difflib
 import enum
 import functools
@@ -56,6 +57,8 @@ def locate(target: Any, name: str) -> Place:
         return Place(Kind.FUNCTION, target, name)
     if isinstance(target, ModuleType):
         value = _callable_value(target, name)
+        if target is builtins and name not in ("open", "print", "input"):
+            raise TypeError(f"cannot time {name}(): timing it would call it; time its caller")
         if can_redirect(value):
             return Place(Kind.FUNCTION, value, name)
         _refuse_class(target, name, value)

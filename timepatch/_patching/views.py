@@ -42,9 +42,7 @@ class StandIn(_Proxy):
         return repr(self.__wrapped__)
 
 
-class CallableStandIn(StandIn):
-    """Looks like `original`; calling it calls `replacement`."""
-
+class _CallableStandIn(StandIn):
     def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
         super().__init__(original)
         self._self_replacement = replacement
@@ -53,8 +51,19 @@ class CallableStandIn(StandIn):
         return self._self_replacement(*args, **kwargs)
 
 
+class _IterableCallableStandIn(_CallableStandIn):
+    def __iter__(self) -> Any:
+        return iter(self.__wrapped__)
+
+
+def stand_in(original: Any, replacement: Callable[..., Any]) -> Any:
+    """Looks like `original`; calling it calls `replacement`."""
+    iterable = any(hasattr(original.__class__, name) for name in ("__iter__", "__getitem__"))
+    return (_IterableCallableStandIn if iterable else _CallableStandIn)(original, replacement)
+
+
 class ListStandIn(StandIn):
-    """Looks like a list and changes with it; iterating yields each item through `dress`."""
+    """Looks like a list and changes with it; each item that is read comes through `dress`."""
 
     def __init__(self, original: Any, dress: Callable[[Any], Any]) -> None:
         super().__init__(original)
@@ -62,6 +71,9 @@ class ListStandIn(StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._self_dress, self.__wrapped__)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._self_dress(self.__wrapped__[index])
 
 
 class IteratorStandIn(StandIn):
@@ -115,6 +127,8 @@ class _View(_Proxy):
 
 class _DataView(_View):
     def __set__(self, instance: Any, value: Any) -> None:
+        if type(value) is list:
+            value[:] = map(undressed, value)
         self.__wrapped__.__set__(instance, undressed(value))
 
     def __delete__(self, instance: Any) -> None:

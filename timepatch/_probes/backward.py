@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from timepatch._faults import warn
+from timepatch._faults import contained, warn
 from timepatch._patching.functions import intercept
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
@@ -49,7 +49,12 @@ class Backward:
         session, journal = self._session, self._session.journal
         if is_compiling() or self._layers.thread.running.muted or journal.closed_at is not None:
             return original(outputs, *args, **kwargs)
-        nested = private.in_backward()  # as re-entrant checkpointing does: part of the outer pass
+        nested = None
+        with contained("time a backward pass"):
+            device, on_device = self._device.locate(outputs)
+            nested = private.in_backward()  # as in re-entrant checkpointing: part of the outer one
+        if nested is None:
+            return original(outputs, *args, **kwargs)
         if not nested:
             session.computed += 1
             self._outer_pass = next(self._passes) & SITE_MASK
@@ -60,7 +65,6 @@ class Backward:
                 return original(outputs, *args, **kwargs)
             finally:
                 hooks.finish()
-        device, on_device = self._device.locate(outputs)
         head = self._sites[bool(kwargs.get("accumulate_grad", True))] | BACKWARD
         head |= journal.word(device or "") << DEVICE_SHIFT
         event = self._device.begin(device) if device and on_device else None

@@ -127,6 +127,7 @@ class Capture:
             device_times=self.device.times(),
             sites=session.sites.all.copy(),
             watched=frozenset(self.loaders.watched),
+            limit=journal.limit,
             skip=window.skip if window else 0,
             steps=window.steps if window else None,
             environment=facts,

@@ -19,7 +19,7 @@ from timepatch._probes.capture import Capture
 from timepatch._probes.layers import UNTIMED
 from timepatch._probes.loaders import Loader
 from timepatch._probes.slots import has_own_patch, unpatchable_items
-from timepatch._probes.taps import Scope, Spec
+from timepatch._probes.taps import Scope, Spec, Tap
 from timepatch._recording.rows import Site
 
 
@@ -31,7 +31,10 @@ class Instruments:
         self.depth: int | None = None
         self.discovering = False
         self._loader_handlers: list[Callable[[Any, str | None], bool]] = []
+        self.on_discovery: list[Callable[[torch.nn.Module], None]] = []
         self._datasets: IdentityMap[bool] = IdentityMap()
+        self._roots: IdentityMap[tuple[str, int | None]] = IdentityMap()
+        self._held_items: IdentityMap[dict[str, tuple[list[Any], Tap | None]]] = IdentityMap()
         self._ours: IdentityMap[dict[str, Spec]] = IdentityMap()
         self._passing: dict[type, tuple[Callable[[], Any], Spec]] = {}
         capture.loaders.before_pass.append(self._before_pass)
@@ -86,7 +89,9 @@ class Instruments:
     def model(self, model: torch.nn.Module, name: str | None = None) -> int:
         self._follow_computation()
         site = self.method(model, "forward", name or roles.name_of(model), "forward", Scope.LAYER)
-        self._layers_of(model, self.session.sites.all[site].name, 1)
+        self._roots[model] = self.session.sites.all[site].name, self.depth
+        self._layers_of(model, self.session.sites.all[site].name, self.depth)
+        self.capture.layers.look_again = self._look_again
         return site
 
     def loss(self, loss: Any, name: str | None = None) -> None:
@@ -95,7 +100,8 @@ class Instruments:
 
     def optimizer(self, optimizer: Any, name: str | None = None) -> None:
         self._follow_computation()
-        scope = Scope.OPTIMIZER if isinstance(optimizer, torch.optim.Optimizer) else Scope.OBJECT
+        optimizer = roles.innermost_optimizer(optimizer)
+        scope = Scope.OPTIMIZER if private.fires_step_hooks(optimizer) else Scope.OBJECT
         self.method(
             optimizer, "step", name or f"{type(optimizer).__name__}.step", "optimizer", scope
         )
@@ -117,8 +123,8 @@ class Instruments:
         for part in _datasets_in(dataset):
             self._remember_dataset(part)
             self._dataset_methods(part, name if part is dataset else None)
-            for attribute, value in _held(part):
-                if roles.is_transform(value, attribute):
+            for attribute, value in [*_class_attributes(part), *_held(part)]:
+                if roles.is_transform(value, attribute, in_dataset=True):
                     self.transform(value, holder=(part, attribute))
 
     def transform(
@@ -138,7 +144,7 @@ class Instruments:
             if member is not transform and has_own_patch(member):
                 self.transform(member, stage=stage)
         if isinstance(parts.attributes(transform).get("transforms"), (list, tuple)):
-            self._unpatchable_members(transform, stage)
+            self._through_holder(transform, "transforms", stage)
 
     def callable(
         self, target: Any, name: str, stage: str, holder: tuple[Any, str] | None = None
@@ -149,7 +155,7 @@ class Instruments:
         elif has_own_patch(target):
             self.method(target, "__call__", name, stage)
         elif holder is not None and holder[1] in parts.attributes(holder[0]):
-            self.method(*holder, name, stage)
+            self._through_holder(*holder, stage)
         elif isinstance(target, functools.partial):
             self.callable(target.func, name, stage)
         elif inspect.ismethod(target):
@@ -170,21 +176,24 @@ class Instruments:
         self.capture.backward.engage()
         self.capture.transfers.engage()
 
-    def _layers_of(self, module: torch.nn.Module, path: str, depth: int) -> None:
-        known = self.capture.layers.known
-        layer = known.get(module)
-        if (layer is not None and layer.whole) or (self.depth is not None and depth > self.depth):
+    def _look_again(self) -> None:
+        for model, (name, depth) in self._roots.items():
+            if model in self.capture.layers.known:
+                self._layers_of(model, name, depth)
+
+    def _layers_of(self, module: torch.nn.Module, path: str, levels: int | None) -> None:
+        layer = self.capture.layers.known.get(module)
+        if levels == 0 or (layer is not None and (layer.whole or layer.stage != "forward")):
             return self._leave_untimed(module)
         for name, child in module.named_children():
-            if self.times(child, "forward") and child in known:
-                continue  # shared, or a target in its own right: it keeps its first name
             if private.is_loss_module(child):
                 self.loss(child)
-                continue
-            self.method(child, "forward", f"{path}.{name}", "forward", Scope.LAYER)
-            # A list or dict of layers is never called, so it is no level of its own.
-            is_holder = isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict))
-            self._layers_of(child, f"{path}.{name}", depth + (not is_holder))
+            elif child not in self._roots:  # a shared layer keeps its first name
+                site = self.method(child, "forward", f"{path}.{name}", "forward", Scope.LAYER)
+                # A list or dict of layers is never called, so it is no level of its own.
+                is_holder = isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict))
+                left = levels if levels is None or is_holder else levels - 1
+                self._layers_of(child, self.session.sites.all[site].name, left)
         return None
 
     def _leave_untimed(self, module: torch.nn.Module) -> None:
@@ -207,12 +216,18 @@ class Instruments:
                 given = name and (f"{name}.{method}" if method == "__getitems__" else name)
                 self.method(dataset, method, given or f"{cls.__name__}.{method}", "dataset")
 
-    def _unpatchable_members(self, container: Any, stage: str) -> None:
-        items, sites = unpatchable_items(container), self.session.sites
-        if items and is_patchable(type(container)) and not self.times(container, "transforms"):
-            self.method(container, "transforms", roles.name_of(items[0]), stage, Scope.ITEMS)
-            for item in items[1:]:
-                sites.add(Site(sites.name(roles.name_of(item), item), stage))
+    def _through_holder(self, holder: Any, attribute: str, stage: str) -> None:
+        """For transforms that can't be patched themselves. They may have been changed."""
+        items, sites = unpatchable_items(holder, attribute), self.session.sites
+        known = self._held_items.get(holder) or {}
+        earlier, tap = known.get(attribute, ([], None))
+        if list(map(id, items)) != list(map(id, earlier)) and is_patchable(type(holder)):
+            if tap is not None:
+                self.session.undo(tap)
+            numbers = [sites.add(Site(sites.name(roles.name_of(i), i), stage)) for i in items]
+            spec = Spec(Scope.ITEMS, attribute, numbers[0], stage) if items else None
+            tap = None if spec is None else self.capture.taps.add(holder, spec)
+            self._held_items[holder] = known | {attribute: (items, tap)}
 
     def _before_pass(self, loader: Any) -> None:
         """A loader made from a timed dataset is timed too; a transform may have been swapped."""
@@ -233,6 +248,12 @@ class Instruments:
 
     def _found(self, module: torch.nn.Module) -> None:
         self.session.imports.catch_up()
+        if private.is_run_by_compiler(module):
+            self.capture.layers.known[module] = UNTIMED
+            self.session.not_measured["compiled functions"] = "layers inside them can't be seen"
+            return
+        for notify in self.on_discovery:
+            notify(module)
         # `nn.MSELoss()(a, b)` in a loop makes a new object each step; they share one name.
         earlier, spec = self._passing.get(type(module), (lambda: module, None))
         stateless = next(itertools.chain(module.children(), module.parameters()), None) is None
@@ -261,6 +282,13 @@ def _held(holder: Any) -> list[tuple[str, Any]]:
         for key, entry in parts.entries(value).items():
             found.append((f"{name}.{key}" if isinstance(key, str) else f"{name}.", entry))
     return found
+
+
+def _class_attributes(holder: Any) -> list[tuple[str, Any]]:
+    """Objects that its class holds for it, other than methods and the like."""
+    found = {n: value for cls in reversed(type(holder).__mro__) for n, value in vars(cls).items()}
+    own = parts.attributes(holder)
+    return [(n, v) for n, v in found.items() if n not in own and not hasattr(v, "__get__")]
 
 
 def _datasets_in(outermost: Any) -> list[Any]:

@@ -74,6 +74,7 @@ class Layers:
         self.thread = _PerThread(self.ownership)
         self.next_node_number: Callable[[], int] | None = None  # set while backward is timed
         self.discover: Callable[[Any], None] | None = None
+        self.look_again: Callable[[], None] | None = None
         self.called: set[int] = set()
         self.compiled: set[int] = set()
         self._first_model: int | None = None
@@ -144,6 +145,11 @@ class Layers:
         return timed_call
 
     def _meet(self, module: Any) -> Layer:
+        with contained("look at a new module"):
+            return self._recognise(module)
+        return UNTIMED
+
+    def _recognise(self, module: Any) -> Layer:
         """A module that we have not seen may be a known one in disguise, or a discovery."""
         if private.is_replica(module):
             originals = self.known.items()
@@ -152,9 +158,18 @@ class Layers:
         if inner is not None and inner is not UNTIMED:
             self.known[module] = inner._replace(whole=True)
         elif self.discover is not None and self._is_in_the_open():
-            with contained(f"time a {type(module).__name__}"):
-                self.discover(module)
+            self.discover(module)
+        elif self.look_again is not None and self._may_be_a_new_layer(module):
+            self.look_again()
+            if module not in self.known:
+                self.known[module] = UNTIMED
         return self.known.get(module) or UNTIMED
+
+    def _may_be_a_new_layer(self, module: Any) -> bool:
+        """Such as a replaced head. One that `forward` makes each time is not worth a search."""
+        running = self.thread.running
+        is_inside = running.stage == "forward" and not (running.muted or self._session.is_child)
+        return is_inside and next(module.parameters(), None) is not None
 
     def _is_in_the_open(self) -> bool:
         session, running = self._session, self.thread.running
@@ -168,13 +183,16 @@ class Layers:
         outermost = not running.stage
         if running.muted or running.stage == layer.stage == "loss" or is_compiling():
             return function(*args, **kwargs)
-        if outermost:
-            self._before_outermost(layer)
-        if journal.closed_at is not None:
-            return function(*args, **kwargs)
         outer, key, first_node = running.save(), next(self._keys), running.numbering()
         try:
-            device = self._enter(running, layer, key, args, kwargs)
+            device, is_timed = None, False
+            with contained("time a layer"):
+                if outermost:
+                    first_node = self._before_outermost(layer)
+                if journal.closed_at is None:
+                    device, is_timed = self._enter(running, layer, key, args, kwargs), True
+            if not is_timed:
+                return function(*args, **kwargs)
             head = layer.site | running.flags
             running.tape.log(first_node, running.owner)
             event = None if device is None else self._device.begin(device)
@@ -197,27 +215,26 @@ class Layers:
                 self.ownership.label(running.tape, made, (args, kwargs), result)
         return result
 
-    def _before_outermost(self, layer: Layer) -> None:
+    def _before_outermost(self, layer: Layer) -> int:
+        """Returns the number of the next autograd node."""
         session, running = self._session, self.thread.running
         running.tape.tidy()
         running.numbering = self.next_node_number or int
         self.called.add(layer.site)
-        if layer.stage != "forward" or session.thread.loading or private.in_backward():
-            return
-        session.computed += 1
-        if self._first_model is None:
-            self._first_model = layer.site
-        if layer.site == self._first_model:
-            session.beat(Rule.MODEL)
+        if layer.stage == "forward" and not session.thread.loading and not private.in_backward():
+            session.computed += 1
+            if self._first_model is None:
+                self._first_model = layer.site
+            if layer.site == self._first_model:
+                session.beat(Rule.MODEL)
+        return running.numbering()
 
     def _enter(
         self, running: Running, layer: Layer, key: int, args: Any, kwargs: Any
     ) -> str | None:
         """Returns the layer's device, if that has a clock of its own."""
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
-        found, on_device = None, False
-        with contained("find a layer's device"):
-            found, on_device = self._device.locate(_tensors_of(module, args, kwargs))
+        found, on_device = self._device.locate(_tensors_of(module, args, kwargs))
         if found is not None:
             running.word = self._session.journal.word(found)
         recomputing = running.flags & RECOMPUTING if running.stage else private.in_backward()

@@ -22,7 +22,7 @@ from timepatch._probes.loader_facts import LoaderFacts, batches_per_epoch, torch
 from timepatch._probes.session import Session
 from timepatch._probes.taps import Taps
 from timepatch._recording import clock
-from timepatch._recording.rows import Pass, PassEnd, Request, Rule, Shutdown, Site
+from timepatch._recording.rows import Pass, PassEnd, Request, Shutdown, Site
 
 Function = Callable[..., Any]
 
@@ -53,6 +53,7 @@ ReadAhead = collections.deque[tuple[OpenPass, int | None]]
 class _Thread(threading.local):
     starting: OpenPass | None = None  # the pass whose workers are being started or resumed
     resuming = False
+    gathered: list[tuple[OpenPass, Request]] | None = None
     ahead: ReadAhead | None = None
 
 
@@ -262,9 +263,8 @@ class Loaders:
     def wait(self, take: Function, delivered: ReadAhead, current: OpenPass | None) -> Any:
         """Time one request of the loop. `take` leaves the batch's identity in `delivered`."""
         session, usage = self._session, clock.usage()
-        if session.window is not None and current is not None and self.is_watched(current.loader):
-            session.window.ask(current.job.pass_key, session.computed, usage)
-        session.between_steps()
+        if not self.thread.gathered:
+            self._end_of_step(current, usage)
         computed, failure, start = session.computed, None, clock.now()
         try:
             return take()
@@ -275,6 +275,28 @@ class Loaders:
             request = Request(0, None, start, clock.now(), threading.get_ident(), computed, usage)
             with contained("record a wait"):
                 self._record(request, delivered, current, failure)
+
+    def turn_to(self, current: OpenPass, request: Request) -> None:
+        """The loop starts on a batch that was gathered earlier."""
+        usage = clock.usage()
+        self._end_of_step(current, usage)
+        now, computed = clock.now(), self._session.computed
+        use = Request(request.pass_key, request.task, now, now, request.thread, computed, usage)
+        self._note(current, use._replace(is_wait=False))
+
+    def _end_of_step(self, current: OpenPass | None, usage: clock.Usage) -> None:
+        session = self._session
+        if session.window is not None and current is not None and self.is_watched(current.loader):
+            session.window.ask(current.job.pass_key, session.computed, usage)
+        session.between_steps()
+
+    def _note(self, current: OpenPass, request: Request) -> None:
+        session = self._session
+        if request.is_use and self.is_watched(current.loader) and not session.is_child:
+            session.loader_threads.add(request.thread)
+            session.mark(request)
+        else:
+            session.journal.note(request)
 
     def _record(
         self, request: Request, delivered: ReadAhead, asked: OpenPass | None, failure: int | None
@@ -287,12 +309,11 @@ class Loaders:
         if not taken and asked is not None:
             taken[asked] = None
         for current, task in taken.items():
-            note = request._replace(pass_key=current.job.pass_key, task=task)
-            if self.is_watched(current.loader) and not session.is_child:
-                session.rule = max(session.rule, Rule.LOADER)
-                session.mark(note)
-            else:
-                session.journal.note(note)
+            gathered = self.thread.gathered
+            note = request._replace(pass_key=current.job.pass_key, task=task, is_use=not gathered)
+            self._note(current, note)
+            if gathered is not None and task is not None:
+                gathered.append((current, note))
         for current in itertools.islice(taken, 1):
             self._latest = current
             if failure == -1:
@@ -328,6 +349,8 @@ class Loaders:
             self._mark_end(current, exhausted=exhausted, abandoned=abandoned)
 
     def _mark_end(self, current: OpenPass, *, exhausted: bool, abandoned: bool = False) -> None:
+        if self.thread.gathered:  # the loader has run out, but the loop has batches to go
+            return
         usage = None if abandoned else clock.usage()
         end = PassEnd(current.job.pass_key, clock.now(), exhausted, abandoned, usage)
         if self.is_watched(current.loader):

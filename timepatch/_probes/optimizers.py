@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch.autograd.profiler import record_function
 from torch.compiler import is_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -15,13 +16,14 @@ from torch.optim.optimizer import (
 )
 
 from timepatch._faults import contained
+from timepatch._patching.functions import intercept
 from timepatch._patching.identity import IdentityMap
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
 from timepatch._probes.session import Session
 from timepatch._probes.wrappers import Audience
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, Rule
+from timepatch._recording.rows import DEVICE_SHIFT, SITE_MASK, Rule
 
 _listeners: list[Optimizers] = []
 _handles: list[Any] = []
@@ -56,6 +58,8 @@ class Optimizers:
             _handles.append(register_optimizer_step_post_hook(_after_step))
         _listeners.append(self)
         self._session.on_undo(self, self._disengage)
+        # The closing hook is skipped after an error, but the step's profiler range still ends.
+        self._range = intercept(record_function, "__exit__", self._leave_range, in_place=True)
 
     def set(self, target: Any, site: int, *, as_class: bool) -> None:
         self.engage()
@@ -82,27 +86,35 @@ class Optimizers:
                 raise
             finally:
                 thread.wrapped = False
-                self._end(update, site, failure)
+                self._end(update, failure)
 
         return timed_call
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
         thread = self._thread
-        # A step that raised never closed, so an open one counts only if it is still running.
+        # An open step counts only if it is still running: Ctrl-C may have kept it from closing.
         if thread.wrapped or (thread.update is not None and _is_inside(frame, thread.frame)):
             return
         thread.update = None
         if optimizer not in self.known and self.discover and not self._session.is_child:
             self.discover(optimizer)
-        site = self.known.get(optimizer)
+        sites = map(self.known.get, (optimizer, *type(optimizer).__mro__))
+        site = next((site for site in sites if site is not None), None)
         if site is not None:
             thread.frame, thread.update = id(frame), self._begin(site, optimizer)
 
-    def after_step(self, optimizer: Any, frame: FrameType) -> None:
-        thread, site = self._thread, self.known.get(optimizer)
-        if thread.update is not None and thread.frame == id(frame) and site is not None:
+    def after_step(self, frame: FrameType, failure: int = 0) -> None:
+        thread = self._thread
+        if thread.update is not None and thread.frame == id(frame):
             update, thread.update = thread.update, None
-            self._end(update, site, 0)
+            self._end(update, failure)
+
+    def _leave_range(self, original: Callable[..., Any], /, *args: Any) -> Any:
+        *_, error, trace = args
+        if error is not None and trace is not None:
+            with contained("time an optimizer"):
+                self.after_step(trace.tb_frame, self._session.journal.failure(error))
+        return original(*args)
 
     def _begin(self, site: int, optimizer: Any) -> _Update:
         self._session.computed += 1
@@ -113,16 +125,18 @@ class Optimizers:
         head = site | self._session.journal.word(device or "") << DEVICE_SHIFT
         return _Update(head, device, event, clock.now())
 
-    def _end(self, update: _Update, site: int, failure: int) -> None:
+    def _end(self, update: _Update, failure: int) -> None:
         self._session.journal.write(update.head | failure, update.start, clock.now())
         if update.device and update.event is not None:
             self._device.end(update.device, update.event, update.start)
+        site = update.head & SITE_MASK
         if self._first is None:
             self._first = site
         if site == self._first and not failure:
             self._session.beat(Rule.OPTIMIZER)
 
     def _disengage(self) -> None:
+        self._range.undo()
         _listeners.remove(self)
         while _handles and not _listeners:
             _handles.pop().remove()
@@ -144,7 +158,7 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         return
     with contained("time an optimizer"):
         for listener in reversed(_listeners.copy()):
-            listener.after_step(optimizer, sys._getframe(1))
+            listener.after_step(sys._getframe(1))
 
 
 def _is_inside(frame: FrameType, outer: int) -> bool:

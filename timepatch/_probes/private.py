@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, SimpleNamespace
@@ -141,6 +142,20 @@ def quick_hooker(hook: Callable[[Any], None]) -> Callable[[Any], object]:
     carrier: Any = torch.empty(0, device="cpu")
     carrier._backward_hooks = {0: hook}
     return operator.methodcaller("_register_hook_dict", carrier)
+
+
+def is_run_by_compiler(module: Any) -> bool:
+    """Whether this is a graph that `torch.compile` made, and is calling just now."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return False
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("torch._dynamo", "torch._functorch")) for name in callers)
+
+
+def fires_step_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that never ran `Optimizer.__init__`."""
+    is_torch = isinstance(optimizer, torch.optim.Optimizer)
+    return is_torch and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def is_replica_of(replica: Any, module: Any) -> bool:

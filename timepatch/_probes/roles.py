@@ -22,6 +22,8 @@ _TRANSFORM_LIBRARIES = (
 )
 _CONTAINER_LIBRARIES = {"builtins", "collections", "numpy", "pandas", "pyarrow", "torch", "h5py"}
 _LOSS_WORDS = re.compile("loss|criterion|cross_?entropy", re.IGNORECASE)
+# With parameters, more is asked of the name: `ModelWithLoss` is a model.
+_LEARNED_LOSS = re.compile("(?<!with)(?<!with_)(?<!and)(loss|loss_fn|criterion)$", re.IGNORECASE)
 _TRANSFORM_WORDS = re.compile("transform(?!er)|tfm|aug(?!ust)|preprocess", re.IGNORECASE)
 _DATASET_WORDS = re.compile(r"data|^_*(ds|base|inner|source|wrapped|subset)$|_ds$", re.IGNORECASE)
 
@@ -52,13 +54,13 @@ def transforms_of(value: Any) -> list[Any] | None:
     return None
 
 
-def is_transform(value: Any, held_as: str = "") -> bool:
+def is_transform(value: Any, held_as: str = "", *, in_dataset: bool = False) -> bool:
     if not callable(value) or isinstance(value, type):
         return False
     libraries = (base.__module__ for base in type(value).__mro__)
     if any(library.startswith(_TRANSFORM_LIBRARIES) for library in libraries):
         return True
-    if isinstance(value, torch.nn.Module) and _has_parameters(value):
+    if _has_parameters(value) and not in_dataset:
         return False
     return transforms_of(value) is not None or bool(_TRANSFORM_WORDS.search(held_as))
 
@@ -68,15 +70,23 @@ def is_loss(value: Any, held_as: str = "") -> bool:
         return True
     if not callable(value) or isinstance(value, type):
         return False
-    if isinstance(value, torch.nn.Module) and _has_parameters(value):
-        return False  # a model that computes its own loss
-    return bool(_LOSS_WORDS.search(f"{held_as} {name_of(value)}"))
+    words = _LEARNED_LOSS if _has_parameters(value) else _LOSS_WORDS
+    return bool(words.search(held_as) or words.search(name_of(value)))
+
+
+def innermost_optimizer(optimizer: Any) -> Any:
+    """The one that does the work inside a wrapper, such as Accelerate's."""
+    if isinstance(optimizer, torch.optim.Optimizer) and not private.fires_step_hooks(optimizer):
+        for held in parts.attributes(optimizer).values():
+            if isinstance(held, torch.optim.Optimizer):
+                return innermost_optimizer(held)
+    return optimizer
 
 
 def takes_two_inputs(value: Any) -> bool:
     """As a loss does, where a transform takes one."""
     if isinstance(value, torch.nn.Module):
-        if _has_parameters(value) or next(value.children(), None) is not None:
+        if _has_parameters(value):
             return False
         value = value.forward
     try:
@@ -99,5 +109,5 @@ def name_of(value: Any) -> str:
     return type(value).__name__ if inner is None else name_of(inner)
 
 
-def _has_parameters(module: torch.nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+def _has_parameters(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None

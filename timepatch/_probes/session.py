@@ -37,6 +37,7 @@ class Session:
         self.is_child = False
         self.computed = 0
         self.rule = Rule.MODEL
+        self.loader_threads: set[int] = set()
         self.window: Window | None = None
         self.not_measured: dict[str, str] = {}
         self.each_step: list[Callable[[], None]] = []
@@ -97,7 +98,8 @@ class Session:
 
     def beat(self, rule: Rule) -> None:
         """Something happened that ends a step, unless a stronger rule applies."""
-        if rule >= self.rule and not self.is_child:
+        has_loader = rule < Rule.LOADER and threading.get_ident() in self.loader_threads
+        if rule >= self.rule and not has_loader and not self.is_child:
             self.rule = rule
             now = clock.now()
             usage = clock.usage() if now - self._last_beat > _WORTH_A_SYSTEM_CALL else None

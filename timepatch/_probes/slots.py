@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from timepatch._patching import views
 from timepatch._patching.functions import FunctionPatch, can_redirect
+from timepatch._patching.identity import IdentityMap
 from timepatch._patching.lookup import Kind, Place
 from timepatch._patching.patches import ABSENT, Patch
 from timepatch._probes.session import Session
@@ -72,7 +73,7 @@ class Slot:
     def _entry(self, original: Any) -> Any:
         if original is ABSENT:  # served by the module's own `__getattr__`
             original = getattr(self.place.owner, self.place.name)
-        return views.CallableStandIn(original, self._wrap(original, self.audience))
+        return views.stand_in(original, self._wrap(original, self.audience))
 
     def _class_attribute(self, original: Any) -> Any:
         if type(original) is FunctionType:
@@ -106,37 +107,36 @@ class Slot:
                 return value(*args, **kwargs)
             return self._wrap(value, Audience(site))(*args, **kwargs)
 
-        return views.CallableStandIn(value, call)
+        return views.stand_in(value, call)
 
 
 class ItemSlot(Slot):
-    """A list of transforms, some of which can't be patched: `np.array`, a partial, a method.
+    """A transform, or a list of them, that can't be patched: `np.array`, a partial, a method.
 
-    An item's site is the list's own plus its position when timing began.
+    An item's site is the holder's own, plus its position among such items when timing began.
     """
+
+    def __init__(self, session: Session, place: Place, wrap: Wrap) -> None:
+        super().__init__(session, place, wrap)
+        self._items: IdentityMap[list[Any]] = IdentityMap()
+
+    def set(self, target: Any, site: int, *, as_class: bool) -> None:
+        self._items[target] = unpatchable_items(target, self.place.name)
+        super().set(target, site, as_class=as_class)
 
     def _dress(self, value: Any, instance: Any, cls: type) -> Any:
         first = NOBODY if is_dynamo_compiling() else self.audience.site(instance, cls)
-        if first == NOBODY or not isinstance(value, (list, tuple)):
+        if first == NOBODY:
             return value
-        sites = self.known.get(id(instance), {})
 
         def dress_item(item: Any) -> Any:
-            if id(item) not in sites:
-                return item
-            timer = self._wrap(item, Audience(first + sites[id(item)][0]))
-            return views.CallableStandIn(item, timer)
+            for position, known in enumerate(self._items.get(instance) or ()):
+                if known is views.undressed(item):
+                    return views.stand_in(item, self._wrap(item, Audience(first + position)))
+            return item
 
-        return views.ListStandIn(value, dress_item)
-
-    def set(self, target: Any, site: int, *, as_class: bool) -> None:
-        items = unpatchable_items(target)
-        self.known[id(target)] = {id(item): (place, item) for place, item in enumerate(items)}
-        super().set(target, site, as_class=as_class)
-
-    @functools.cached_property
-    def known(self) -> dict[int, dict[int, tuple[int, Any]]]:
-        return {}
+        is_list = isinstance(value, (list, tuple))
+        return views.ListStandIn(value, dress_item) if is_list else dress_item(value)
 
 
 def has_own_patch(transform: Any) -> bool:
@@ -145,6 +145,7 @@ def has_own_patch(transform: Any) -> bool:
     return can_redirect(transform) or isinstance(call, FunctionType)
 
 
-def unpatchable_items(container: Any) -> list[Any]:
-    items = views.undressed(container.transforms)
+def unpatchable_items(holder: Any, attribute: str) -> list[Any]:
+    held = views.undressed(getattr(holder, attribute))
+    items = held if isinstance(held, (list, tuple)) else [held]
     return [item for item in items if callable(item) and not has_own_patch(item)]

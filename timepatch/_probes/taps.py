@@ -23,7 +23,7 @@ _LAYER_STAGES = ("batch_transform", "forward", "loss")
 class Scope(enum.Enum):
     OBJECT = enum.auto()  # one instance, function or Python module
     CLASS = enum.auto()
-    ITEMS = enum.auto()  # those entries of a `transforms` list that have no patch of their own
+    ITEMS = enum.auto()  # transforms that have no patch of their own, seen through their holder
     LAYER = enum.auto()  # an `nn.Module` being called
     OPTIMIZER = enum.auto()
 
@@ -129,7 +129,7 @@ class Taps:
         else:
             place = locate(target, spec.attribute)
         timer = spec.stage if spec.stage in (*_LAYER_STAGES, "optimizer") else "call"
-        key = (place.kind, id(place.owner), place.name, timer)
+        key = (place.kind, id(place.owner), place.name, spec.scope is Scope.ITEMS, timer)
         if key not in self._slots:
             wrap = functools.partial(self._wrap, place.name, timer)
             self._slots[key] = (ItemSlot if spec.scope is Scope.ITEMS else Slot)(

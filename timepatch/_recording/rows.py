@@ -69,6 +69,10 @@ class Request(NamedTuple):
     thread: int
     computed: int  # how many forward, backward and optimizer calls had begun by then
     usage: Usage
+    # A framework may gather several batches first. Each is then noted twice: when it was waited
+    # for, and when the loop turned to it.
+    is_wait: bool = True
+    is_use: bool = True
 
 
 class PassEnd(NamedTuple):
@@ -138,6 +142,7 @@ class Snapshot(NamedTuple):
     device_times: bytes
     sites: list[Site]
     watched: frozenset[int]  # loaders that count even if nothing timed ran inside them
+    limit: int
     skip: int
     steps: int | None
     environment: dict[str, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,13 +32,31 @@ def build(snapshot: Snapshot) -> Recording:
     def table(columns: dict[str, Any], types: Mapping[str, str]) -> pd.DataFrame:
         return conform(_in_seconds(columns, types, snapshot.start, environment["rank"]), types)
 
+    calls = table(_CallsTable(run, timeline).columns(), schema.CALLS)
+    if environment["truncated"]:  # a block of layers has a backward row, but took no event
+        calls = conform(calls.head(snapshot.limit), schema.CALLS)
+    environment["not_measured"] = _unseen_insides(run, calls) | environment["not_measured"]
     return Recording(
-        calls=table(_CallsTable(run, timeline).columns(), schema.CALLS),
+        calls=calls,
         batches=table(_batches(run), schema.BATCHES),
         steps=table(timeline.columns(), schema.STEPS),
         epochs=table(_epochs(run), schema.EPOCHS),
         environment=environment,
     )
+
+
+def _unseen_insides(run: Run, calls: pd.DataFrame) -> dict[str, str]:
+    """Models that ran, and have layers that were to be timed, none of which was called."""
+    seen, layers = set(calls["name"].cat.categories), defaultdict(list)
+    for site in run.sites:
+        if site.stage == "forward":
+            layers[site.name.partition(".")[0]].append(site.name in seen)
+    reason = "none of its layers was called: it may be compiled, or run as one fused operation"
+    return {
+        f"{root}.*": reason
+        for root, ran in layers.items()
+        if root in seen and len(ran) > 1 and sum(ran) == 1
+    }
 
 
 def _in_seconds(

@@ -135,7 +135,7 @@ class Run:
             load = np.where((inside != NONE) & ((calls.thread == thread) | helps), inside, load)
         self._recognise_datasets(calls, load)
 
-        requests = [note for note in process.noted(Request) if note.pass_key in self.passes]
+        requests = [r for r in process.noted(Request) if r.is_wait and r.pass_key in self.passes]
         if requests:
             positions = np.array([self.load_of(request) for request in requests])
             for position, request in zip(positions.tolist(), requests, strict=True):

@@ -67,8 +67,9 @@ class Timeline:
             rows = np.flatnonzero(on_loop & (stages == code))
             if len(rows):
                 before, after = innermost_time(segments, rows, np.stack([starts, ends]))
-                table[name] = after - before
-                other = other - table[name]
+                if (after > before).any():
+                    table[name] = after - before
+                    other = other - table[name]
         spent = [_spent(step) for step in steps]
         return {
             **table,
@@ -83,7 +84,15 @@ class Timeline:
     def _cut(self) -> list[Step]:
         run, snapshot = self._run, self._run.snapshot
         counts = {key for key, source in run.passes.items() if source.loader in run.loaders}
-        requests = [note for note in run.main.noted(Request) if note.pass_key in counts]
+        computers = set(np.unique(run.main.calls.thread[self._computing]).tolist())
+        requests = []
+        for request in run.main.noted(Request):
+            if request.pass_key not in counts or not request.is_use:
+                continue
+            if not computers or request.thread in computers:
+                requests.append(request)
+            elif request.task is not None:  # a background thread's: its step can't be known
+                run.loads[run.load_of(request)].consumed = True
         # The probes count their own calls; a method timed with `stage="forward"` is added here.
         begun = np.sort(run.main.calls.start[self._computing])
         counted = np.searchsorted(begun, [request.start for request in requests]).tolist()

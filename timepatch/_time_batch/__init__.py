@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
@@ -49,10 +50,15 @@ def time_batch(*args: Any, **kwargs: Any) -> Timings:
     Parameters, buffers, gradients, modes, optimizer state and random generators are restored.
     """
     subject = args[0] if args else kwargs.get("learner", kwargs.get("model"))
-    if is_learner(subject):
-        return time_learner(*args, **kwargs)
-    if isinstance(subject, torch.nn.Module):
-        return time_model(*args, **kwargs)
+    if is_learner(subject) or isinstance(subject, torch.nn.Module):
+        form: Callable[..., Timings] = time_learner if is_learner(subject) else time_model
+        signature = inspect.signature(form)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+            raise TypeError(f"time_batch{inspect.Signature(parameters)}: {error}") from None
+        return form(*args, **kwargs)
     raise TypeError(
         "time_batch() takes a fastai Learner, or a torch.nn.Module and its loader, "
         f"not a {type(subject).__name__}. For a Trainer, use profile(trainer, steps=10)"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -32,8 +32,10 @@ _PART_OF_THE_COMPUTATION = {
     "NonNativeMixedPrecision",
     "RNNCallback",
     "RNNRegularizer",
+    "Recorder",  # it logs only at the end of an epoch, and others read it
     "TrainEvalCallback",
 }
+_REPORTING_EVENTS = ("after_step", "after_batch")
 _BATCH_STATE = {"xb", "yb", "pred", "loss", "loss_grad"}
 
 
@@ -50,6 +52,8 @@ def time_learner(
     with preserved(learner, loader), torch.set_grad_enabled(training):
         left_out = [callback for callback in learner.cbs if not _shapes_the_batch(callback)]
         learner.cbs = learner.cbs.filter(_shapes_the_batch)
+        for callback in learner.cbs:
+            _silence_reporting(callback)
         _begin_fit(learner, loader, "train" if training else "validate", sum(window.values()))
         recorder = profile(learner, **window)
         for callback in left_out:
@@ -77,17 +81,36 @@ def _begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
 
 def _shapes_the_batch(callback: Any) -> bool:
     """Any other callback may log or write files. A user's is kept if its code sets, say, `xb`."""
-    classes = type(callback).__mro__
-    fastai_names = {cls.__name__ for cls in classes if cls.__module__.startswith("fastai.")}
-    if fastai_names & _PART_OF_THE_COMPUTATION:
-        return True
-    owners = [callback, *(cls for cls in classes if not cls.__module__.startswith("fast"))]
+    fastai_names = {
+        c.__name__ for c in type(callback).__mro__ if c.__module__.startswith("fastai.")
+    }
+    is_known = bool(fastai_names & _PART_OF_THE_COMPUTATION)
+    return is_known or _sets_batch_state(_users_attributes(callback).values())
+
+
+def _silence_reporting(callback: Any) -> None:
+    """Once the work of a batch is done, a user's callback can only be reporting on it."""
+    for event, handler in _users_attributes(callback).items():
+        if event in _REPORTING_EVENTS and not _sets_batch_state([handler]):
+            inherited = next(filter(_is_fastais, type(callback).__mro__))
+            setattr(callback, event, functools.partial(getattr(inherited, event, id), callback))
+
+
+def _is_fastais(cls: type) -> bool:
+    return cls is object or cls.__module__.startswith(("fastai.", "fastcore."))
+
+
+def _users_attributes(callback: Any) -> dict[str, Any]:
+    classes = [cls for cls in reversed(type(callback).__mro__) if not _is_fastais(cls)]
+    return {name: value for owner in (*classes, callback) for name, value in vars(owner).items()}
+
+
+def _sets_batch_state(functions: Iterable[Any]) -> bool:
     return any(
         instruction.opname == "STORE_ATTR"
         and instruction.argval in _BATCH_STATE
         and _on_learner(previous)
-        for owner in owners
-        for code in _code_in(vars(owner).values())
+        for code in _code_in(functions)
         for previous, instruction in itertools.pairwise(dis.get_instructions(code))
     )
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
 
 from timepatch._frameworks import fastai
 from timepatch._probes import parts, private
@@ -35,13 +34,13 @@ def time_model(
 ) -> Timings:
     window = dry_run.window(num_batch, warmup)
     batches = _checked(loader, loss_fn, optimizer, step_fn)
-    is_loader = fastai.is_loader(batches)
+    loaders = _loaders_behind(batches)
 
     def instrument(instruments: Instruments) -> None:
         instruments.capture.models.append(instruments.model(model))
-        if is_loader:
-            instruments.loader(batches)
-        else:
+        for each in loaders:
+            instruments.loader(each)
+        if not loaders:
             instruments.watch(batches, None)
         if loss_fn is not None:
             instruments.loss(loss_fn)
@@ -49,26 +48,35 @@ def time_model(
             instruments.optimizer(optimizer)
         if step_fn is not None:
             instruments.discover()
+            instruments.on_discovery.append(state.remember)
 
-    with preserved(model, loss_fn, optimizer, *[batches] * is_loader) as state:
-        state.remember_generators(batches)
-        with _own_workers(batches), _remembering_optimizers(state):
-            recorder = start(instrument, **window)
-            session = recorder._capture.session
-            site = session.add_site(Site("to_device", "to_device"))
-            move = timed(_mover(model), Audience(site), session.journal)
+    with preserved(model, loss_fn, optimizer, *loaders) as state, _remembering_optimizers(state):
+        state.remember_sources(batches)
+        state.remember_what_it_uses(step_fn)
+        with start(instrument, **window) as recorder:
             if step_fn is None:
+                session = recorder._capture.session
+                site = session.add_site(Site("to_device", "to_device"))
+                move = timed(_mover(model), Audience(site), session.journal)
                 _set_mode(model, training=loss_fn is not None)
                 step_fn = functools.partial(_step, model, loss_fn, optimizer, move)
             follow = functools.partial(dry_run.followed, recorder, batches)
             return dry_run.run(
-                recorder, (lambda: batches) if is_loader else follow, step_fn, **window
+                recorder, (lambda: batches) if loaders else follow, step_fn, **window
             )
+
+
+def _loaders_behind(batches: Any) -> list[Any]:
+    """The loader itself, or those that a wrapper such as a progress bar holds."""
+    if fastai.is_loader(batches):
+        return [batches]
+    return [held for held in parts.attributes(batches).values() if fastai.is_loader(held)]
 
 
 def _checked(loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> Iterable[Any]:
     iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-    if not iterable or isinstance(loader, (str, dict, torch.Tensor)):
+    is_one_batch = type(loader) is tuple and [*map(torch.is_tensor, loader)] == [True, True]
+    if not iterable or is_one_batch or isinstance(loader, (str, dict, torch.Tensor)):
         raise TypeError(
             f"time_batch(model, loader) needs an iterable of batches, not {type(loader).__name__}; "
             "for one batch, pass [(input, target)]"
@@ -123,20 +131,6 @@ def _mover(model: torch.nn.Module) -> Callable[[Any], Any]:
         return batch if first is None else private.map_tensors(lambda t: t.to(first.device), batch)
 
     return move
-
-
-@contextlib.contextmanager
-def _own_workers(loader: Any) -> Iterator[None]:
-    """Persistent workers hold random state that we could not rewind, so they are set aside."""
-    inner = parts.attributes(loader).get("base_dataloader", loader)
-    if not isinstance(inner, DataLoader):
-        yield
-        return
-    theirs = private.swap_iterator(inner, None)
-    try:
-        yield
-    finally:
-        private.shut_down(private.swap_iterator(inner, theirs))
 
 
 @contextlib.contextmanager

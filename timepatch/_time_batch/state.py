@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import random
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
-from timepatch._probes import parts, private
+from timepatch._probes import parts, private, roles
 
-_STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, DataLoader, Sampler)
+_TRAINING = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _STATEFUL_LIBRARIES = {"fastai", "fastcore", "fasttransform", "accelerate"}
 _DATA = ("dataset", "data_source", "_iterator")
 _LONGEST_WALK = 100_000
@@ -34,11 +39,24 @@ class State:
         for root in roots:
             if id(root) not in self._seen:
                 self._walk(root)
-                self.remember_generators(root)
+                self.remember_sources(root)
 
-    def remember_generators(self, root: Any) -> None:
+    def remember_sources(self, root: Any) -> None:
+        """The random generators and loaders that `root` leads to, and nothing else of it."""
         for part, _ in parts.reachable(root):
             self._generator(part)
+            if isinstance(part, DataLoader):
+                self._walk(part)
+
+    def remember_what_it_uses(self, function: Any) -> None:
+        """The models, optimizers and schedulers that a function refers to by name."""
+        holder = getattr(function, "__self__", function)
+        used = [*parts.attributes(holder).values()]
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            with contextlib.suppress(ValueError):  # a variable of its closure is not set yet
+                names = inspect.getclosurevars(function)
+                used += (*names.nonlocals.values(), *names.globals.values())
+        self.remember(*(value for value in used if isinstance(value, _TRAINING)))
 
     def remember_globals(self) -> None:
         self._keep(random.setstate, random.getstate())
@@ -85,6 +103,17 @@ class State:
                 held = getattr(value, "__dict__", {})
                 self._keep(_refill, held, dict(held))
                 pending += (part for name, part in held.items() if name not in _DATA)
+                pending += self._particulars(value)
+
+    def _particulars(self, value: Any) -> list[Any]:
+        if isinstance(value, torch.jit.ScriptModule):  # its state is kept outside Python
+            self._keep(setattr, value, "training", value.training)
+            return [*value.parameters(), *value.buffers(), *value.children()]
+        if issubclass(type(value), DataLoader):
+            # Persistent workers hold random state that we can't rewind, so they are set aside.
+            self._undo.insert(0, lambda: private.shut_down(private.swap_iterator(value, None)))
+            private.swap_iterator(value, None)
+        return []
 
     def _container(self, value: Any) -> list[Any]:
         if isinstance(value, dict):
@@ -133,17 +162,25 @@ class State:
 @contextlib.contextmanager
 def preserved(*roots: Any) -> Iterator[State]:
     state = State()
-    state.remember_globals()
-    state.remember(*roots)
     try:
+        with uninterrupted():
+            state.remember_globals()
+            state.remember(*roots)
         yield state
     finally:
         state.restore()
 
 
 def _is_stateful(value: Any) -> bool:
-    libraries = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
-    return isinstance(value, _STATEFUL) or bool(libraries & _STATEFUL_LIBRARIES)
+    if isinstance(value, (*_TRAINING, DataLoader, Sampler)):
+        return True
+    if {cls.__module__.partition(".")[0] for cls in type(value).__mro__} & _STATEFUL_LIBRARIES:
+        return True
+    # The user's own classes too, such as a sampler or a callback's helper.
+    home = type(value).__module__
+    file = getattr(sys.modules.get(home), "__file__", None)
+    is_users = home == "__main__" or (file is not None and not file.startswith(_INSTALLED))
+    return is_users and not home.startswith("timepatch.") and not roles.is_dataset(value)
 
 
 def _refill(container: Any, contents: Any) -> None:

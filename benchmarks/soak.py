@@ -1,0 +1,98 @@
+"""Check that nothing grows but the rows: over 1,000 start and stop cycles, and 100,000 steps.
+
+python benchmarks/soak.py
+"""
+
+import gc
+import sys
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import timepatch
+
+CYCLES, STEPS = 1000, 100_000
+SLACK = 8e6  # bytes; the allocator's own drift
+
+
+class Samples(Dataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return float(index % 7)
+
+
+def make_job(length, **options):
+    model = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1))
+    loader = DataLoader(Samples(length), 2, collate_fn=list, **options)
+    return model, loader, torch.optim.SGD(model.parameters(), 1e-4), nn.MSELoss()
+
+
+def train(model, loader, optimizer, loss_fn):
+    for step, batch in enumerate(loader):
+        x = torch.tensor(batch)[:, None]
+        optimizer.zero_grad()
+        loss_fn(model(x), x).backward()
+        optimizer.step()
+        yield step
+
+
+def holdings():
+    gc.collect()
+    me = psutil.Process()
+    children = me.children(recursive=True)
+    return {
+        "descriptors": me.num_fds(),
+        "threads": me.num_threads(),
+        "processes": len(children),
+        "bytes": me.memory_info().rss,
+        "children's bytes": sum(child.memory_full_info().uss for child in children),
+    }
+
+
+def judge(title, before, after, rows_kept=0):
+    print(title)
+    allowed = {"bytes": SLACK + 64 * rows_kept, "children's bytes": SLACK}
+    grew = {name: after[name] - before[name] for name in before}
+    for name, growth in grew.items():
+        print(f"  {name:<18}{growth:>+14,}   allowed {allowed.get(name, 0):,.0f}", flush=True)
+    return all(growth <= allowed.get(name, 0) for name, growth in grew.items())
+
+
+def cycles():
+    """Each one starts a manager, and patches and releases a worker that lives through them all."""
+    job = make_job(4, num_workers=1, persistent_workers=True)
+    list(job[1])
+    for cycle in range(-20, CYCLES):
+        if cycle == 0:
+            before = holdings()
+        with timepatch.profile(*job * (cycle % 2)) as recorder:
+            list(train(*job))
+        assert recorder.batches()["fetch_time"].notna().sum() == 2
+    return judge(f"{CYCLES:,} start and stop cycles", before, holdings())
+
+
+def long_run():
+    warm_up = 10_000
+    job = make_job(2 * (warm_up + STEPS + 10), num_workers=2)
+    with timepatch.profile(*job) as recorder:
+        for step in train(*job):
+            if step == warm_up:
+                before = holdings()
+            elif step == warm_up + STEPS:
+                after = holdings()
+    calls = recorder.to_dataframe()["step"].between(warm_up + 1, warm_up + STEPS).sum()
+    # A batch and a step are rows too, and are wider.
+    rows = calls + 2 * 2 * STEPS
+    return judge(f"{STEPS:,} steps, {calls:,} calls", before, after, rows)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    sys.exit(not all([cycles(), long_run()]))
