@@ -88,6 +88,18 @@ def test_a_wait_with_no_word_from_the_workers_is_not_guessed_at():
     assert list(causes(recording)) == ["cause not measured"]
 
 
+def test_batches_whose_timings_were_lost_do_not_make_the_workers_look_quicker():
+    whole = job(workers=2, read=50 * MS, transforms={"Blur": 50 * MS})
+    lost = whole.calls["worker"].notna() & (whole.calls["batch"] >= 8)
+    fetch_time = whole.batches["fetch_time"].where(whole.batches["batch"] < 8)
+    partial = replace(
+        whole, calls=whole.calls[~lost], batches=whole.batches.assign(fetch_time=fetch_time)
+    )
+    assert breakdown(partial).in_workers[0].time == pytest.approx(0.4)
+    assert Timings(partial).summary()["per_batch"][0] == pytest.approx(0.4)
+    assert Timings(partial).what_if(scale={"Blur": 0}).speedup == pytest.approx(2, rel=0.02)
+
+
 def test_a_span_around_the_whole_loop_is_neither_in_a_step_nor_outside():
     plain = job(loader=None, other=5 * MS)
     for step in (0, None):

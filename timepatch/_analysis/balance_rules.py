@@ -190,8 +190,7 @@ def _costliest_loading(loop: Loop) -> tuple[str, float]:
     if not costs:
         return wait_name(loop), 0.0
     name, cost = next(iter(costs.items()))
-    whole = loop.per_step(loop.of_batches(loop.batches["fetch_time"]))
-    return name, cost / max(whole, sum(costs.values()))
+    return name, cost / max(loop.fetching, sum(costs.values()))
 
 
 def _loading_faster(model: Model, name: str, spent: float) -> Change:

@@ -138,6 +138,5 @@ def _in_workers(loop: Loop) -> tuple[Node, ...]:
     nodes = grow(loop.calls, loop.self_time, among, loop.steady_steps)
     if not loop.workers:
         return nodes
-    fetching = loop.per_step(loop.of_batches(loop.batches["fetch_time"]))
-    untimed = fetching - sum(loop.costs(loop.loading).values())
+    untimed = loop.fetching - sum(loop.costs(loop.loading).values())
     return (*nodes, Node(UNTIMED, None, untimed, untimed)) if untimed > 1e-9 else nodes

@@ -155,8 +155,7 @@ def _bottleneck(loop: Loop) -> str | None:
     loading = loop.costs(loop.loading)
     if loop.workers and loading:
         transfer = loop.per_step(loop.of_batches(loop.waits.transfer))
-        fetching = loop.per_step(loop.of_batches(loop.batches["fetch_time"]))
-        felt = (loop.wait - transfer) / max(fetching, sum(loading.values()))
+        felt = (loop.wait - transfer) / max(loop.fetching, sum(loading.values()))
         loading = {name: cost * felt for name, cost in loading.items()}
         loading[wait_name(loop)] = transfer
     elif loop.workers:

@@ -105,7 +105,8 @@ class Loop:
         """What each step took in the main process, not counting waits for workers."""
         waited = self.of_batches(self.batches["wait_time"]) if self.workers else 0.0
         zipped = self.calls.in_stage("wait") & self.calls.in_loop & ~self.own_calls
-        return self.steps["duration"] - waited - self.of_calls(self.self_time, zipped)
+        waited += self.of_calls(self.calls.table["self_time"], zipped)
+        return self.steps["duration"] - waited
 
     @cached_property
     def warm_up(self) -> int:
@@ -157,11 +158,29 @@ class Loop:
 
     @cached_property
     def self_time(self) -> Floats:
-        return np.nan_to_num(self.calls.table["self_time"]) - self.startup_of_call
+        return self._in_steady_state(np.nan_to_num(self.calls.table["self_time"]))
 
     @cached_property
     def cost(self) -> Floats:
-        return self.calls.cost - self.startup_of_call
+        return self._in_steady_state(self.calls.cost)
+
+    def _in_steady_state(self, times: Floats) -> Floats:
+        """Without start-up, and with the workers' calls standing for those that never arrived."""
+        times = times - self.startup_of_call
+        if self.heard < 1:
+            times[self.calls.in_worker & self.own_calls] /= self.heard
+        return times
+
+    @cached_property
+    def heard(self) -> float:
+        """The share of the batches whose worker's timings arrived, or 1 if there are none."""
+        arrived = ~np.isnan(self.batches["fetch_time"][self.steady_batches])
+        return float(arrived.mean()) if self.workers and arrived.any() else 1.0
+
+    @property
+    def fetching(self) -> float:
+        """The time that loading one step's batches takes."""
+        return self.per_step(self.of_batches(self.batches["fetch_time"])) / self.heard
 
     @cached_property
     def untimed(self) -> Floats:

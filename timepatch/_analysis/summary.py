@@ -52,13 +52,20 @@ def summarise(recording: Recording) -> pd.DataFrame:
 
 
 def _divisors(recording: Recording, table: pd.DataFrame) -> np.ndarray:
-    """For each row, its loader's consumed batches, or the steps that had no loader."""
+    """For each row, its loader's consumed batches, or the steps that had no loader.
+
+    Rows of workers count only the batches whose timings arrived.
+    """
     batches, steps = recording.batches, recording.steps
     consumed = batches[batches["consumed"].fillna(False).astype(bool)]
-    by_loader = consumed.groupby(["rank", "loader"], observed=True).size().to_dict()
+    fetches = consumed.groupby(["rank", "loader"], observed=True)["fetch_time"]
+    by_loader = {False: fetches.size().to_dict()}
+    by_loader[True] = by_loader[False] | {key: n for key, n in fetches.count().items() if n}
     by_rank = steps[steps["loader"].isna()].groupby("rank").size().to_dict()
     counts = [
-        by_rank.get(rank, np.nan) if pd.isna(loader) else by_loader.get((rank, loader), np.nan)
-        for rank, loader in zip(table["rank"], table["loader"], strict=True)
+        by_rank.get(rank, np.nan)
+        if pd.isna(loader)
+        else by_loader[in_worker].get((rank, loader), np.nan)
+        for rank, loader, in_worker in table[KEYS[:3]].itertuples(index=False)
     ]
     return np.array(counts, dtype=float)[:, None]

@@ -91,6 +91,8 @@ class Costs:
         changed, growth = factor != 1, factor - 1
         added = (loop.self_time - calls.blocked) * growth
         to_fetch = self._of_calls(added, changed & loop.loading)
+        # Batches whose timings never arrived are taken to be like the rest.
+        to_fetch = np.where(np.isnan(self.fetch_times), mean(to_fetch), to_fetch * loop.heard)
         waiting = loop.loading | (calls.in_stage("wait") & loop.own_calls)
         to_host = self._of_calls(added, changed & calls.in_loop & ~waiting)
         to_device = self._of_calls(calls.device_self * growth, changed & ~calls.in_worker)
