@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 import planted
@@ -16,8 +17,10 @@ from planted import Blur, Compose, Numbers, counts, rows
 from scripts import run_script
 from torch.utils.data import DataLoader
 
-from timepatch import Recorder, profile, time_method, time_method_class
+from timepatch import Recorder, TimepatchWarning, profile, time_method, time_method_class
 from timepatch._patching import patches
+from timepatch._recording import clock, mailbox
+from timepatch._tables.build import build
 
 methods = pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 
@@ -247,3 +250,39 @@ def test_importing_starts_and_patches_nothing(tmp_path):
         assert not torch.cuda.is_initialized()
         """,
     )
+
+
+def test_workers_that_were_given_the_same_process_id_stay_apart():
+    with profile(loader := DataLoader(Numbers(4), 2, num_workers=2)) as recorder:
+        list(loader)
+    snapshot = recorder._capture.snapshot()
+    blocks = [block if block.worker is None else block._replace(pid=1) for block in snapshot.blocks]
+    assert build(snapshot._replace(blocks=blocks)).batches["worker"].tolist() == [0, 1]
+
+
+def test_a_system_with_no_proc_leaves_only_queueing_unmeasured(monkeypatch):
+    monkeypatch.setattr(clock, "_STATISTICS", "/no/such/file")
+    with profile(loader := DataLoader(Numbers(4), 2)) as recorder:
+        list(loader)
+    batches = recorder._recording().batches
+    assert batches["runqueue_time"].isna().all()
+    assert batches["cpu_time"].notna().all()
+
+
+def test_a_socket_in_a_folder_is_private_and_is_removed(monkeypatch, tmp_path):
+    """As on macOS, which has no abstract sockets."""
+    server = tmp_path / "server.py"
+    server.write_text(mailbox._SERVER.read_text().replace('== "linux"', '== "other"'))
+    monkeypatch.setattr(mailbox, "_SERVER", server)
+    with profile(loader := DataLoader(Numbers(4), 2, num_workers=1)) as recorder:
+        list(loader)
+        folder = Path(recorder._capture.processes.mailbox.address().location).parent
+        assert folder.stat().st_mode & 0o077 == 0
+    assert counts(recorder, stage="dataset") == {"Numbers.__getitem__": 4}
+    assert not folder.exists()
+
+
+def test_a_frozen_program_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.warns(TimepatchWarning, match="frozen program"), profile():
+        assert len(list(DataLoader(Numbers(4), 2, num_workers=1))) == 2

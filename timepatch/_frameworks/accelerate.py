@@ -32,7 +32,7 @@ def _time_inner_loader(instruments: Instruments, loader: Any, name: str | None) 
 
 
 def _iterate(instruments: Instruments, original: Callable[..., Any], loader: Any) -> Iterator[Any]:
-    batches, reader = original(loader), Reader(instruments.capture.loaders)
+    batches, reader = original(loader), Reader(instruments.capture.waits)
     skipped = [getattr(loader, "skip_batches", 0)]
 
     def take() -> Any:

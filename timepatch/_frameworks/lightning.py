@@ -61,7 +61,7 @@ class _Follower:
     def _hook(self, original: Function, trainer: Any, hook: str, /, *args: Any, **kw: Any) -> Any:
         with contained("follow Lightning"):
             if hook in _AFTER_A_LOOP:
-                self._instruments.capture.loaders.end_step()
+                self._instruments.capture.waits.end_step()
             if hook.endswith("_batch_start") and not self._session.is_child:
                 self._time_module(trainer.lightning_module)
         return original(trainer, hook, *args, **kw)
@@ -85,7 +85,7 @@ class _Follower:
         """With no length to count up to, the fetcher reads ahead to learn which batch is last."""
         if (earlier := self._readers.get(fetcher)) is not None:
             earlier.close()
-        reader = Reader(self._instruments.capture.loaders)
+        reader = Reader(self._instruments.capture.waits)
         result = reader.fill(lambda: original(fetcher))
         if fetcher.batches:
             self._readers[fetcher] = reader

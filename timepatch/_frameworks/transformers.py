@@ -7,7 +7,8 @@ from typing import Any
 
 from timepatch._frameworks.imported import is_a
 from timepatch._probes.instruments import Instruments
-from timepatch._probes.loaders import Loaders, OpenPass
+from timepatch._probes.loaders import OpenPass
+from timepatch._probes.waits import Waits
 from timepatch._recording.rows import Request
 
 Function = Callable[..., Any]
@@ -26,7 +27,7 @@ def plan(target: Any) -> Callable[[Instruments, str | None], None] | None:
 
 
 def follow(instruments: Instruments) -> None:
-    follower, session = _Follower(instruments.capture.loaders), instruments.session
+    follower, session = _Follower(instruments.capture.waits), instruments.session
 
     def patch(module: Any) -> None:
         session.intercept(module.CallbackHandler, "on_epoch_end", follower.end_epoch)
@@ -38,13 +39,13 @@ def follow(instruments: Instruments) -> None:
 
 
 class _Follower:
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
+    def __init__(self, waits: Waits) -> None:
+        self._waits = waits
         self._waiting: list[tuple[OpenPass, Request]] = []
 
     def gather(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """To accumulate gradients, it takes all of an update's batches before it uses one."""
-        thread, gathered = self._loaders.thread, list[tuple[OpenPass, Request]]()
+        thread, gathered = self._waits.thread, list[tuple[OpenPass, Request]]()
         try:
             thread.gathered = gathered
             return original(*args, **kwargs)
@@ -54,10 +55,10 @@ class _Follower:
     def next_batch(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self._waiting:
-            self._loaders.turn_to(*self._waiting.pop(0))
+            self._waits.turn_to(*self._waiting.pop(0))
         return result
 
     def end_epoch(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """It counts its batches, so it leaves an epoch without exhausting the loader."""
-        self._loaders.end_step()
+        self._waits.end_step()
         return original(*args, **kwargs)

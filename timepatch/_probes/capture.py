@@ -21,6 +21,7 @@ from timepatch._probes.backward import Backward
 from timepatch._probes.device import DeviceTimer
 from timepatch._probes.exports import Exports
 from timepatch._probes.fetching import Fetching
+from timepatch._probes.iterators import Iterators
 from timepatch._probes.layers import Layers
 from timepatch._probes.loader_facts import SETTINGS
 from timepatch._probes.loaders import Loaders
@@ -29,6 +30,7 @@ from timepatch._probes.processes import Briefing, Processes, Ticket
 from timepatch._probes.session import Session
 from timepatch._probes.taps import Spec, Taps
 from timepatch._probes.transfers import Transfers
+from timepatch._probes.waits import Waits
 from timepatch._recording import clock
 from timepatch._recording.mailbox import Mailbox
 from timepatch._recording.rows import Snapshot
@@ -54,11 +56,13 @@ class Capture:
         self.backward = Backward(session, self.layers, self.device)
         self.transfers = Transfers(session, self.device)
         self.taps = Taps(session, self.layers, self.optimizers)
-        fetching = Fetching(session)
-        self.loaders = Loaders(session, self.taps, fetching)
+        self.fetching = fetching = Fetching(session)
+        self.loaders = Loaders(session, self.taps)
+        self.waits = Waits(session, self.loaders)
         self.processes = Processes(self.key, session, self.taps, self.loaders, fetching)
         self.processes.mailbox = Mailbox(manager)
         self.processes.receive, self.processes.adopt = _receive, _adopt
+        self._iterators = Iterators(session, self.loaders, self.waits, fetching, self.processes)
         self._exports = Exports(session, self.layers)
         self.models: list[int] = []  # the sites of those that the user named
         self._lock = threading.RLock()
@@ -72,7 +76,7 @@ class Capture:
 
     def engage(self) -> None:
         """Watch loaders and new processes. Nothing is patched before there is something to time."""
-        self.loaders.engage()
+        self._iterators.engage()
         self.processes.engage()
         self._exports.engage()
 
@@ -167,6 +171,7 @@ class Capture:
         session.each_step.clear()
         session.journal.start_afresh()
         self.device.forget()
+        self._iterators.forget_passes()
 
 
 def _mirror(ticket: Ticket) -> Capture:

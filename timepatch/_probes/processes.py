@@ -86,10 +86,6 @@ class Processes:
         self._line: Line | None = None
         self._thread = _Thread()
         self._collected_at = time.monotonic()
-        loaders.before_workers, loaders.resume_message = (
-            self._ticket_if_needed,
-            self._resume_message,
-        )
         session.each_step.append(self._collect_now_and_then)
 
     def engage(self) -> None:
@@ -122,7 +118,7 @@ class Processes:
         address = self.mailbox.address() if self._line is None else self._line.address
         return address and Ticket(self._key, self._owner, self._session.journal.limit, address)
 
-    def _ticket_if_needed(self) -> Ticket | None:
+    def ticket_if_needed(self) -> Ticket | None:
         """For a process that is about to start, or a worker that is about to resume."""
         if multiprocessing.current_process().daemon:  # it may have no children, as it will be told
             return None
@@ -138,7 +134,7 @@ class Processes:
     def _start(self, original: Callable[..., Any], process: Any) -> Any:
         name, ticket = f"_timepatch_{self._key}", None
         with contained("prepare to time a new process"):
-            ticket = self._ticket_if_needed()
+            ticket = self.ticket_if_needed()
             if ticket is not None:
                 briefing = Briefing(self._starting_job(), self._named_targets(), [])
                 vars(process)[name] = Message(self.receive, ticket, briefing)
@@ -149,8 +145,8 @@ class Processes:
             self._thread.starting = False
             vars(process).pop(name, None)
 
-    def _resume_message(self, dataset: Any, job: Job, seed: Any) -> Any:
-        ticket = self._ticket_if_needed()
+    def resume_message(self, dataset: Any, job: Job, seed: Any) -> Any:
+        ticket = self.ticket_if_needed()
         if ticket is None:
             return seed
         timed = self._taps.by_target
@@ -208,7 +204,7 @@ class Processes:
             address = inherited.address
         job, started_by_us = self._starting_job(), self._thread.starting
         self._thread = _Thread()
-        self._loaders.forget_passes()
+        self._loaders.thread.starting = None
         if address is None or not started_by_us:
             return False
         self._fetching.worker_job = job

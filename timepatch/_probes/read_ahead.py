@@ -9,20 +9,21 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from timepatch._probes.loaders import Loaders, OpenPass, ReadAhead
+from timepatch._probes.loaders import OpenPass
+from timepatch._probes.waits import Delivered, Waits
 
 
 class Reader:
     """One framework iterator, and the batches that it is holding back."""
 
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
-        self._held: ReadAhead = collections.deque()
+    def __init__(self, waits: Waits) -> None:
+        self._waits = waits
+        self._held: Delivered = collections.deque()
         self._source: OpenPass | None = None
 
     def fill(self, take: Callable[[], Any]) -> Any:
         """Run `take`, holding back every batch that it loads."""
-        thread = self._loaders.thread
+        thread = self._waits.thread
         outer = thread.ahead
         try:
             thread.ahead = self._held
@@ -33,9 +34,9 @@ class Reader:
                 self._source = self._held[0][0]
 
     def next(self, take: Callable[[], Any]) -> Any:
-        if self._loaders.thread.ahead is not None:  # an outer reader speaks for the loop
+        if self._waits.thread.ahead is not None:  # an outer reader speaks for the loop
             return take()
-        return self._loaders.wait(lambda: self.fill(take), self._held, self._source)
+        return self._waits.wait(lambda: self.fill(take), self._held, self._source)
 
     def discard(self, count: int) -> None:
         """The framework has thrown its oldest batches away."""
@@ -44,4 +45,4 @@ class Reader:
 
     def close(self) -> None:
         if self._source is not None:
-            self._loaders.release(self._source)
+            self._waits.release(self._source)

@@ -12,6 +12,8 @@ now: Callable[[], int] = time.perf_counter_ns
 # Nanoseconds on a core for this thread, the same for its process, and waiting for a core.
 Usage = tuple[int, int, int | None]
 
+_STATISTICS = "/proc/thread-self/schedstat"
+
 
 def usage() -> Usage:
     return time.thread_time_ns(), time.process_time_ns(), _runqueue_wait()
@@ -24,7 +26,7 @@ def spent(before: Usage, after: Usage) -> Usage:
 
 def _runqueue_wait() -> int | None:
     try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        descriptor = os.open(_STATISTICS, os.O_RDONLY)
         try:
             on_core, waiting, _ = map(int, os.read(descriptor, 96).split())
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from timepatch._faults import warn
@@ -20,6 +21,7 @@ class Journal:
 
     __slots__ = (
         "_blocks",
+        "_born",
         "_kept",
         "_lock",
         "_notes",
@@ -47,7 +49,7 @@ class Journal:
         self.rows.clear()
         self._notes: list[Note] = []
         self._blocks: list[Block] = []
-        self._kept = 0
+        self._kept, self._born = 0, time.perf_counter_ns()
         self._make_room()
 
     def write(self, head: int, start: int, end: int, key: int = NO_KEY) -> None:
@@ -130,7 +132,7 @@ class Journal:
             rows, notes = bytes(self.rows), self._notes.copy()
             del self.rows[: len(rows)], self._notes[: len(notes)]
             if self.closed_at is None and (rows or notes):
-                self.add(Block(os.getpid(), None, rows, notes, tuple(self._words)))
+                self.add(Block(os.getpid(), self._born, None, rows, notes, tuple(self._words)))
 
     def _make_room(self) -> None:
         self.room = min(_BLOCK_ROWS, self.limit - self._kept) * ROW.size

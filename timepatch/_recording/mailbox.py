@@ -140,6 +140,8 @@ class Mailbox:
         return address._replace(list_id=list_id)
 
     def _start_server(self) -> Address:
+        if getattr(sys, "frozen", False):  # `sys.executable` would start the program again
+            raise RuntimeError("a frozen program needs Recorder(manager=...)")
         key = secrets.token_bytes(32)
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", str(_SERVER), str(os.getpid())],

@@ -124,6 +124,7 @@ class Block(NamedTuple):
     """What one process recorded over a stretch of time."""
 
     pid: int
+    born: int  # tells apart two processes that were given the same id
     worker: int | None  # its id, if it is a DataLoader worker
     rows: bytes
     notes: list[Note]

@@ -66,11 +66,12 @@ class Run:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.sites = snapshot, list(snapshot.sites)
-        by_pid: dict[int, list[Block]] = {snapshot.pid: []}
+        senders: dict[tuple[int, int], list[Block]] = {(snapshot.pid, 0): []}
         for block in snapshot.blocks:
-            by_pid.setdefault(block.pid, []).append(block)
+            born = 0 if block.pid == snapshot.pid else block.born
+            senders.setdefault((block.pid, born), []).append(block)
         self.passes: dict[int, Pass] = {}
-        self.processes = [self._unpack(pid, blocks) for pid, blocks in by_pid.items()]
+        self.processes = [self._unpack(pid, blocks) for (pid, _), blocks in senders.items()]
         self.main = self.processes[0]
         self.stages = np.array([STAGE[site.stage] for site in self.sites], np.int64)
         self.loads: list[Load] = []

@@ -11,7 +11,7 @@ from typing import Any
 
 from timepatch._faults import warn
 from timepatch._probes.loader_facts import LoaderFacts
-from timepatch._probes.loaders import ReadAhead
+from timepatch._probes.waits import Delivered
 from timepatch._recorder import Recorder, whole_number
 from timepatch._timings import Timings
 
@@ -58,18 +58,21 @@ def run(
 
 def followed(recorder: Recorder, batches: Iterable[Any]) -> Iterator[Any]:
     """One pass over something that is not a DataLoader, with its waits timed as if it were."""
-    loaders = recorder._capture.loaders
+    capture, loaders = recorder._capture, recorder._capture.loaders
     facts = LoaderFacts(batches, {"kind": "iterable", "num_workers": 0}, prebatched=True)
     current = loaders.open_pass(facts, 0)
     loaders.announce(current, None, fresh=False)
-    iterator, delivered = iter(batches), ReadAhead()
+    iterator, delivered = iter(batches), Delivered()
 
     def take() -> Any:
-        return loaders.load_here(lambda: next(iterator), current, delivered)
+        task = next(current.tasks)
+        batch = capture.fetching.fetch_with(lambda: next(iterator), current.job, task)
+        delivered.append((current, task))
+        return batch
 
     with contextlib.suppress(StopIteration):
         while True:
-            yield loaders.wait(take, delivered, current)
+            yield capture.waits.wait(take, delivered, current)
 
 
 def _without_leftovers(recorder: Recorder) -> Timings:
