@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint browser bench soak test-versions
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/resnet18.py $(IMAGES)
+	$(BIN)/python examples/resnet18.py $(if $(IMAGES),"$(IMAGES)")
 
 test: lint browser
 	$(BIN)/pytest -n 2 -q
