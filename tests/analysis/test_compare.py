@@ -136,3 +136,26 @@ def test_names_stay_text():
     comparison = compare(job(), job(transforms={"<b>[red]\x1b[2J": 9 * MS}))
     assert "<b>[red]\\x1b[2J" in str(comparison)
     assert "&lt;b&gt;[red]" in comparison._repr_html_()
+
+
+def test_the_verdict_says_which_loop_each_figure_is_of():
+    def run(read):
+        return made_up.in_turn(job(steps=60), job(loader="valid", steps=8, read=read))
+
+    page = text(compare(run(MS), run(20 * MS)))
+    assert page.startswith("In train: The step time is the same")
+    assert f"largest change is in {made_up.READ} (dataset) of valid" in page
+
+
+@pytest.mark.parametrize("loader", ["other", None])
+def test_a_renamed_loader_is_not_taken_for_a_change(loader):
+    page = text(compare(job(), job(loader=loader)))
+    assert "calls are not paired" in page
+    assert "timed only" not in page
+    assert "Whole stages" not in page
+    assert page.count("loaders.train") == 1
+
+
+def test_another_batch_size_is_also_compared_per_sample():
+    assert "4 samples before and 8 after" in text(compare(job(), job(batch_size=8)))
+    assert "one sample took" not in text(compare(job(), job()))

@@ -177,3 +177,14 @@ def test_bad_questions_name_the_cause(change, error, words):
 def test_recordings_that_cannot_answer_say_why(recording, words):
     with pytest.raises(ValueError, match=words):
         what_if(recording(), num_workers=2)
+
+
+def test_a_name_of_another_loop_points_to_that_loop():
+    both = made_up.in_turn(job(steps=4, transforms={"Blur": MS}), job(loader="valid"))
+    with pytest.raises(ValueError, match="give loader='train'"):
+        what_if(both, scale={"Blur": 0})
+
+
+def test_untimed_code_can_be_scaled_by_the_name_that_the_report_shows():
+    recording = job(other=30 * MS)
+    assert what_if(recording, scale={"(not timed)": 0}) == what_if(recording, scale={"other": 0})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.arrays import Table, groups, mean, ratio, sums, total
+from timepatch._analysis.arrays import Table, groups, mean, median, ratio, sums, total
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.loops import UNTIMED, Loop, find_loops
 from timepatch._analysis.noise import beyond_noise, blocks, error_of_mean, standard_error
@@ -46,6 +46,8 @@ class StepChange:
     after: Estimate
     waits: tuple[float, float]  # for data, per step, wherever it was loaded
     workers: tuple[int, int]
+    samples: tuple[float, float]  # per step; NaN if not counted
+    loader_after: str | None  # another than `loader` only where the later run has none so named
 
     @property
     def share(self) -> float:
@@ -179,7 +181,14 @@ def _step_change(before: Sequence[Loop], after: Sequence[Loop]) -> StepChange | 
         after=step_time(new),
         waits=(max(loop.wait for loop in old), max(loop.wait for loop in new)),
         workers=(old[0].workers, new[0].workers),
+        samples=(_samples(old[0]), _samples(new[0])),
+        loader_after=new[0].leader,
     )
+
+
+def _samples(loop: Loop) -> float:
+    """By the median batch, since an epoch's last may be short."""
+    return median(loop.batches["samples"][loop.steady_batches]) * loop.batches_per_step
 
 
 def _queued(loops: Sequence[Loop]) -> float:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from timepatch._analysis import units
 from timepatch._analysis.arrays import ratio
-from timepatch._analysis.loops import Loop, find_loops
+from timepatch._analysis.loops import UNTIMED, Loop, find_loops
 from timepatch._analysis.model import Model
 from timepatch._analysis.ranks import slowest_rank
 from timepatch._analysis.workload import Change
@@ -54,7 +54,8 @@ def predict(
 ) -> Prediction:
     _check_count("num_workers", num_workers, least=0)
     _check_count("prefetch_factor", prefetch_factor, least=1)
-    loop = _choose(recording, loader)
+    loops = find_loops(recording, prefer=loader)
+    loop = _choose(recording, loops, loader)
     model = Model(loop)
     if not model.knows_fetches:
         raise ValueError(
@@ -64,7 +65,7 @@ def predict(
     if num_workers or prefetch_factor:
         _check_workers(loop, loop.workers if num_workers is None else num_workers)
     change = replace(
-        _scaled(loop, {} if scale is None else scale),
+        _scaled(loop, {} if scale is None else scale, loops),
         workers=None if num_workers is None else int(num_workers),
         prefetch=None if prefetch_factor is None else int(prefetch_factor),
     )
@@ -99,8 +100,7 @@ def _check_workers(loop: Loop, workers: int) -> None:
         raise ValueError("prefetch_factor has no effect without workers; give num_workers too")
 
 
-def _choose(recording: Recording, loader: str | None) -> Loop:
-    loops = find_loops(recording, prefer=loader)
+def _choose(recording: Recording, loops: Sequence[Loop], loader: str | None) -> Loop:
     if not loops:
         raise ValueError(
             "what_if() replays steps, and this recording has none; "
@@ -115,7 +115,7 @@ def _choose(recording: Recording, loader: str | None) -> Loop:
     return slowest_rank([loop for loop in chosen if loop.leader == chosen[0].leader])
 
 
-def _scaled(loop: Loop, scale: Mapping[str, float]) -> Change:
+def _scaled(loop: Loop, scale: Mapping[str, float], loops: Sequence[Loop]) -> Change:
     if not isinstance(scale, Mapping):
         raise TypeError(f"scale must map names to factors, like {{'Resize': 0.5}}, not {scale!r}")
     calls, factors, loading, untimed = loop.calls, np.ones(len(loop.calls)), 1.0, 1.0
@@ -126,19 +126,22 @@ def _scaled(loop: Loop, scale: Mapping[str, float]) -> Change:
         if not 0 <= factor < math.inf:
             raise ValueError(f"scale[{key!r}] must be finite and at least 0, not {factor}")
         chosen = calls.with_children(calls.named(key, f"{key}{RECOMPUTED}")) | calls.in_stage(key)
-        if not chosen.any() and key not in (*STAGES, "other"):
-            raise ValueError(_unknown(loop, key))
+        if not chosen.any() and key not in (*STAGES, "other", UNTIMED):
+            raise ValueError(_unknown(loop, key, loops))
         if (chosen & waits).any():  # a wait is only as long as the loading behind it
             loading *= factor
             chosen &= ~loop.loading
-        untimed *= factor if key == "other" else 1.0
+        untimed *= factor if key in ("other", UNTIMED) else 1.0
         factors[chosen] *= factor
     return Change(calls=factors, loading=loading, transfer=loading, untimed=untimed)
 
 
-def _unknown(loop: Loop, key: object) -> str:
+def _unknown(loop: Loop, key: str, loops: Sequence[Loop]) -> str:
     names = [loop.calls.names[code] for code in np.unique(loop.calls.name)]
     close = difflib.get_close_matches(str(key), [*STAGES, *names])
     hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "summary() lists them"
+    elsewhere = (one.loader for one in loops if one.calls.named(key).any())
+    if other := next((name for name in elsewhere if name and name != loop.loader), None):
+        hint = f"it ran in another loop, so give loader={other!r}"
     where = f"the steps of {loop.loader!r}" if loop.loader else "the steps"
     return f"scale has {key!r}, which is neither a stage nor a name timed in {where}; {hint}"

@@ -41,12 +41,26 @@ class Comparison(Page):
         changes = self._changes
         significant = changes.table[changes.table["significant"]]
         verdict = f"{_step_verdict(changes.step)} {_cause(changes, significant)}".strip()
+        if changes.step and _has_several_loaders(changes) and not _is_renamed(changes.step):
+            verdict = f"{_loop(changes.step.loader)}: {verdict}"
         return [
             [Paragraph(verdict, strong=True)],
             [Grid(list(_rows(significant, changes)))] if len(significant) else [],
             list(_environment(changes.environment)),
             [Paragraph(note, "Note:", faint=True) for note in _notes(changes)],
         ]
+
+
+def _has_several_loaders(changes: Changes) -> bool:
+    return changes.table["loader"].nunique(dropna=False) > 1
+
+
+def _is_renamed(step: StepChange | None) -> bool:
+    return step is not None and step.loader != step.loader_after
+
+
+def _loop(loader: str | None) -> str:
+    return f"In {loader}" if loader else "With no loader"
 
 
 def _step_verdict(step: StepChange | None) -> str:
@@ -66,6 +80,12 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
     step = changes.step
     if changes.table.empty:
         return "Nothing was recorded in either run."
+    if step and _is_renamed(step):
+        old, new = (name or "no loader" for name in (step.loader, step.loader_after))
+        return (
+            f"The loop used {old} before and {new} after, so their calls are not paired: "
+            'name the loader alike in both runs, as in profile({"train": loader}).'
+        )
     if step and step.beyond_noise and step.workers[0] != step.workers[1]:
         # Work that moves into workers costs what it did, so no row of the table shows this.
         waited = (step.waits[1] - step.waits[0]) / (step.after.mean - step.before.mean)
@@ -92,6 +112,8 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
     one_sided &= suspects["change"].abs() >= 0.7 * abs(suspects["change"].iloc[0])
     row = (suspects[one_sided] if one_sided.any() else suspects).iloc[0]
     name = "untimed code" if row["name"] == UNTIMED else f"{row['name']} ({row['stage']})"
+    if step and pd.notna(row["loader"]) and row["loader"] != step.loader:
+        name += f" of {row['loader']}"
     if np.isnan(row["before"]) or np.isnan(row["after"]):
         side = "after" if np.isnan(row["before"]) else "before"
         return f"{name} was timed only {side}, at {seconds(row[side])}."
@@ -104,7 +126,7 @@ def _rows(significant: pd.DataFrame, changes: Changes) -> Iterator[Row]:
         sides = ["-" if np.isnan(time) else seconds(time) for time in (before, after)]
         return [*sides, f"{'+' if change > 0 else ''}{seconds(change)}"]
 
-    several = changes.table["loader"].nunique(dropna=False) > 1
+    several = _has_several_loaders(changes)
     title = "Self time per batch" if changes.step else "Self time"
     yield Row(title, ["stage", "before", "after", "change"], heading=True)
     for row in significant.head(_MOST_ROWS).to_dict("records"):
@@ -115,11 +137,13 @@ def _rows(significant: pd.DataFrame, changes: Changes) -> Iterator[Row]:
         yield Row(f"({more:,} more in to_dataframe())", [], depth=1, faint=True)
 
     # Many layers that each slow a little show up best as their stage.
+    if _is_renamed(changes.step):
+        return
     own = changes.table
     if changes.step and several:
         own = own[own["loader"].astype(object).fillna("") == (changes.step.loader or "")]
     stages = own.groupby("stage", observed=True)[["before", "after", "change"]].sum(min_count=1)
-    moved = significant["stage"].value_counts()
+    moved = own["stage"][own["significant"]].value_counts()
     stages = stages.loc[[stage for stage in stages.index if moved.get(stage, 0) > 1]]
     if len(stages):
         yield Row("Whole stages", [], heading=True)
@@ -132,6 +156,7 @@ def _environment(differences: Mapping[str, tuple[Any, Any]]) -> Iterator[Paragra
         yield Paragraph("The environment is the same.")
         return
     yield Paragraph("The environment differs:")
+    differences = _without_lone_loaders(differences)
     # Threads and cores slow a job most often, and with the least warning.
     paths = sorted(differences, key=lambda path: not path.startswith(("threads", "cores")))
     for path in paths[:_MOST_SETTINGS]:
@@ -139,6 +164,19 @@ def _environment(differences: Mapping[str, tuple[Any, Any]]) -> Iterator[Paragra
         yield Paragraph(f"{path}: {before} -> {after}", label="-")
     if more := len(paths[_MOST_SETTINGS:]):
         yield Paragraph(f"({count(more, 'more setting')} in .environment)", label="-", faint=True)
+
+
+def _without_lone_loaders(
+    differences: Mapping[str, tuple[Any, Any]],
+) -> dict[str, tuple[Any, Any]]:
+    """A loader that only one run has takes one line, and not one for each setting."""
+    kept = dict(differences)
+    for path, kinds in differences.items():
+        if path.startswith("loaders.") and path.endswith(".kind") and None in kinds:
+            loader = path.removesuffix(".kind")
+            kept = {key: pair for key, pair in kept.items() if key.rpartition(".")[0] != loader}
+            kept[loader] = kinds
+    return kept
 
 
 def _setting(value: Any) -> str:
@@ -155,5 +193,18 @@ def _notes(changes: Changes) -> Iterator[str]:
             f"The main process queued for a core {percent(before)} of the time before and "
             f"{percent(after)} after: other threads or programs competed with it."
         )
+    if changes.step and (note := _per_sample(changes.step)):
+        yield note
     if changes.step is None and len(changes.table):
         yield "A run with no steps is measured per call, and one with steps per batch."
+
+
+def _per_sample(step: StepChange) -> str | None:
+    before, after = step.samples
+    if not (before > 0 and after > 0) or max(before, after) < 1.1 * min(before, after):
+        return None
+    return (
+        f"A step has {count(round(before), 'sample')} before and {round(after):,} after, so one "
+        f"sample took {seconds(step.before.mean / before)} before and "
+        f"{seconds(step.after.mean / after)} after."
+    )
