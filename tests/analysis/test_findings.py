@@ -339,3 +339,28 @@ def test_findings_are_ranked_by_predicted_saving():
     recording = job(workers=2, steps=60, startup=30.0, other=every(10, 1.0), length=62)
     ranked = Timings(recording).report().findings
     assert [finding.code for finding in ranked[:2]] == ["slow_startup", "periodic_stall"]
+
+
+def test_slow_workers_are_blamed_though_timing_ended_before_the_loop_waited():
+    found = findings(made_up.window(job(workers=8, read=0.5), 0, 6))
+    assert found["loader_starved"].name == READ
+    assert "compute_bound" not in found
+    assert list(findings(made_up.window(job(workers=8), 0, 6))) == ["compute_bound"]
+
+
+@pytest.mark.parametrize("period", [2, 4])
+def test_accumulating_gradients_is_no_stall(period):
+    recording = job(steps=40, optimizer=every(period, 60 * MS, usually=MS))
+    assert "periodic_stall" in findings(recording)
+    calls = recording.calls
+    skipped = (calls["stage"] == "optimizer") & (calls["duration"] < 2 * MS)
+    assert "periodic_stall" not in findings(replace(recording, calls=calls[~skipped]))
+
+
+def test_workers_that_never_rest_are_blamed_though_the_wait_falls_in_hand_over():
+    recording = job(workers=2, steps=60, read=24 * MS)
+    batches = recording.batches
+    early = replace(recording, batches=batches.assign(fetch_start=batches["fetch_start"] - 0.03))
+    found = findings(early)
+    assert found["loader_starved"].name == READ
+    assert "compute_bound" not in found

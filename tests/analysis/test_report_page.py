@@ -202,3 +202,54 @@ def recordings(draw):
 def test_any_recording_has_a_report_and_a_comparison_with_no_made_up_numbers(one, other):
     report, comparison = Timings(one).report(), timepatch.compare(Timings(one), Timings(other))
     assert not re.findall(r".*\b(?:nan|inf)x?\b.*", f"{report} {comparison} {report.findings}")
+
+
+def test_a_job_with_everything_wrong_still_fits_a_screen():
+    slow = {"transforms": {f"Augment{n}": 30 * MS for n in range(20)}, "workers": 2}
+    slow |= {"layers": big_model(), "startup": 3.0, "steps": 8, "length": 12, "epochs": 2}
+    gpu = {"devices": {"cuda:0": "Big GPU"}, "truncated": True}
+    spans = {f"span{n}": 30 * MS for n in range(12)}
+    loops = [job(loader=name, environment=gpu, calls=spans, **slow) for name in "abc"]
+    report = Timings(made_up.in_turn(*loops)).report()
+    assert len(report.findings) > 4
+    assert len(str(report).splitlines()) <= 50
+    assert f"1. {report.findings[0].code}" in str(report)
+    assert "see report().findings" in " ".join(str(report).split())
+
+
+def test_the_verdict_names_its_loop_when_there_are_others():
+    recording = made_up.in_turn(job(), job(loader="valid", read=20 * MS))
+    assert re.match(r"In valid \(\d\d% of all step time\): Limited by data", text(recording))
+    assert text(job()).startswith("Limited by")
+
+
+def test_the_verdict_keeps_the_condition_on_more_workers():
+    recording = job(steps=60, read=20 * MS, settings={"iterable": True})
+    verdict = " ".join(str(Timings(recording).report()).split("\n\n")[0].split())
+    assert "num_workers=" in verdict
+    assert "if the dataset splits its stream" in verdict
+
+
+def test_untimed_code_between_loops_is_told():
+    recording = made_up.in_turn(job(), job())
+    assert "Between loops" not in text(recording)
+    late = recording.steps["start"] + 10.0 * (recording.steps["step"] >= 24).astype(float)
+    paused = replace(recording, steps=recording.steps.assign(start=late))
+    assert re.search(r"Between loops, 10\.\d s passed", text(paused))
+    saving = {"id": 10**6, "name": "save", "stage": "call", "start": 5.0}
+    timed = made_up.with_calls(paused, saving | {"duration": 10.0, "self_time": 10.0})
+    assert "Between loops" not in text(timed)
+    assert "Between loops" not in text(job(workers=2, epochs=3, startup=3.0, shutdown=3.0))
+
+
+def test_totals_follow_the_workers_pace_when_no_wait_could_be_seen_yet():
+    short = made_up.window(job(workers=8, read=0.5, steps=80), 0, 6)
+    assert Timings(short).report().bottleneck == made_up.READ
+    assert "16.0 samples/s" in text(short)
+    assert "Wait: mean" not in text(short)
+
+
+def test_a_layers_own_cost_is_told_apart_from_its_row():
+    words = "not counting the calls inside it"
+    assert words in text(job(layers={"Net": 9 * MS, "Net.head": 4 * MS}))
+    assert words not in text(job())

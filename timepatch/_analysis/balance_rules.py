@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from timepatch._analysis.arrays import Flags, mean, ratio
+from timepatch._analysis.arrays import Flags, ratio
 from timepatch._analysis.breakdown import fetch_cpu, wait_name
 from timepatch._analysis.calls import COMPUTING
 from timepatch._analysis.findings import Finding, Lead, gain
@@ -55,9 +55,24 @@ def loader_starved(model: Model) -> Lead | None:
         workers, with_workers, words = _worker_advice(model)
         advice = f"{words} {remedy}"
         if workers > loop.workers and with_workers >= saving - 0.02:
-            saving, remedy = with_workers, f"num_workers={workers} would {gain(with_workers)}."
+            saving, remedy = with_workers, words
     finding = Finding("loader_starved", name, message + advice, saving)
     return Lead(finding, remedy, f"{headline}.", share)
+
+
+def about_to_starve(model: Model) -> Lead | None:
+    loop = model.loop
+    if not loop.lives_on_first_batches or _starved_share(loop) >= _STARVED:
+        return None
+    name, _ = _costliest_loading(loop)
+    pace = f"a step's data only every {seconds(loop.pace)}"
+    message = (
+        f"The loop hardly waited, since these steps used batches loaded during start-up. But "
+        f"{count(loop.workers, 'worker')} can deliver {pace}, most of all for {name}, and the loop "
+        f"needs it every {seconds(loop.step_time)}. A longer epoch will wait for them."
+    )
+    headline = f"Limited by data loading once start-up is over: workers deliver {pace}."
+    return Lead(Finding("loader_starved", name, message, None), None, headline, 1.0)
 
 
 def compute_bound(model: Model) -> Lead | None:
@@ -66,13 +81,15 @@ def compute_bound(model: Model) -> Lead | None:
     share = min(ratio(sum(costs.values()), loop.step_time), 1.0)
     if not share >= 0.5 or _evenly_matched(loop):
         return None
-    if loop.workers and _starved_share(loop) >= _STARVED:
+    if (loop.workers and _starved_share(loop) >= _STARVED) or loop.lives_on_first_batches:
         return None  # the workers set the pace, however much of the step the model fills
     name, cost = next(iter(costs.items()))
     if (loop.environment.get("world_size") or 1) > 1 and _is_whole_backward(loop, name):
         return _exchanging_gradients(name, cost, ratio(cost, loop.step_time), share)
     headline = f"Limited by the model: computing takes {percent(share)} of a step"
     message = f"{name} costs the most, {seconds(cost)} a step{_directions(loop, name)}"
+    if sum(loop.costs(loop.calls.with_children(loop.calls.named(name))).values()) > 1.05 * cost:
+        message += ", not counting the calls inside it"
     if cost >= _STANDS_OUT * sum(costs.values()):
         saving = model.saving(faster(loop.calls.named(name)))
         headline += f", and {name} costs the most ({percent(cost / loop.step_time)})."
@@ -91,7 +108,7 @@ def compute_bound(model: Model) -> Lead | None:
     if loop.batches_per_step and model.knows_fetches:
         free = model.saving(Change(loading=0.0, transfer=0.0))
         if loop.workers:
-            busy = percent(min(_pace(loop) / loop.step_time, 1.0))
+            busy = percent(min(loop.pace / loop.step_time, 1.0))
             keep_up = "worker keeps" if loop.workers == 1 else "workers keep"
             message += f" The {keep_up} up (busy {busy} of the time): free loading would"
             message += f" {gain(free)}."
@@ -109,13 +126,13 @@ def both_bound(model: Model) -> Lead | None:
     faster_model = faster(_computing(loop))
     together = model.saving(Change(calls=faster_model.calls, loading=0.5))
     message = (
-        f"The workers deliver a step's data every {seconds(_pace(loop))} (most of all "
+        f"The workers deliver a step's data every {seconds(loop.pace)} (most of all "
         f"{read if spent else 'untimed loading'}), and the main process needs "
         f"{seconds(loop.step_time - loop.exposed_wait)} for it (most of all {layer}). A model "
         f"twice as fast would {gain(model.saving(faster_model))} alone, and loading twice as fast "
         f"would {gain(model.saving(Change(loading=0.5)))} alone. Both would {gain(together)}."
     )
-    name = read if _pace(loop) > loop.step_time - loop.exposed_wait else layer
+    name = read if loop.pace > loop.step_time - loop.exposed_wait else layer
     return Lead(
         Finding("both_bound", name, message, together),
         remedy=f"Making both loading and the model twice as fast would {gain(together)}.",
@@ -167,19 +184,15 @@ def _computing(loop: Loop) -> Flags:
 
 
 def _starved_share(loop: Loop) -> float:
+    if loop.workers_never_rest:  # with a free hand-over, the loop would wait for loading instead
+        return ratio(loop.exposed_wait, loop.step_time)
     transfer = loop.per_step(loop.of_batches(loop.waits.transfer))
     return ratio(loop.exposed_wait - transfer, loop.step_time)
 
 
-def _pace(loop: Loop) -> float:
-    """The time in which the workers together load one step's batches."""
-    fetch = mean(loop.batches["fetch_time"][loop.steady_batches])
-    return ratio(fetch * loop.batches_per_step, loop.workers)
-
-
 def _evenly_matched(loop: Loop) -> bool:
     work = loop.step_time - loop.exposed_wait
-    if not 0.8 <= ratio(_pace(loop), work) <= 1.33 or _starved_share(loop) > 0.3:
+    if not 0.8 <= ratio(loop.pace, work) <= 1.33 or _starved_share(loop) > 0.3:
         return False
     return sum(loop.costs(_computing(loop)).values()) >= 0.5 * work
 

@@ -76,12 +76,12 @@ def break_down(loop: Loop) -> Breakdown:
         accelerators=tuple(loop.accelerators),
         fetch_time=known(mean(batches["fetch_time"])),
         fetch_cpu=fetch_cpu(loop),
-        wait=loop.wait if len(waits) else None,
+        wait=loop.wait if len(waits) and not loop.lives_on_first_batches else None,
         longest_wait=known(np.fmax.reduce(waits, initial=np.nan)),
         startup=loop.epoch_startup,
         shutdown=loop.epoch_shutdown,
         epoch_time=epoch_time(loop),
-        samples_per_second=known(ratio(samples, loop.step_time)),
+        samples_per_second=known(ratio(samples, loop.sustained_step_time)),
     )
 
 
@@ -96,7 +96,7 @@ def stage_costs(loop: Loop) -> dict[str, float]:
 def epoch_time(loop: Loop) -> float | None:
     if not loop.epoch_length or not loop.batches_per_step:
         return None
-    running = loop.step_time * loop.epoch_length / loop.batches_per_step
+    running = loop.sustained_step_time * loop.epoch_length / loop.batches_per_step
     return running + (loop.epoch_startup or 0.0) + (loop.epoch_shutdown or 0.0)
 
 

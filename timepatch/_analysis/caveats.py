@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from timepatch._analysis.arrays import ratio, total
+from timepatch._analysis.arrays import Floats, Table, ratio, total
 from timepatch._analysis.loops import Loop, environment_of
 from timepatch._analysis.ranks import missing_ranks
 from timepatch._analysis.units import count, listed, percent, seconds
@@ -30,6 +30,7 @@ def about_recording(recording: Recording, rank: int) -> Iterator[str]:
         by_reason[str(reason).rstrip(".")].append(name)
     for reason, names in by_reason.items():
         yield f"Not measured: {listed(names, 3)} ({reason})."
+    yield from _about_gaps(recording, rank)
     yield from _about_overhead(recording, rank)
 
 
@@ -62,6 +63,34 @@ def about_loop(loop: Loop, codes: Collection[str]) -> Iterator[str]:
         yield (
             f"No device time was measured on {listed(loop.accelerators)}: layers show only the "
             "time to queue their work, and a later call pays for it."
+        )
+
+
+def _about_gaps(recording: Recording, rank: int) -> Iterator[str]:
+    """Time between loops belongs to no step, so no table shows what of it is untimed."""
+
+    def of_rank(table: Table) -> Table:
+        return table.take(np.fmax(table["rank"], 0) == rank)
+
+    steps, epochs = of_rank(Table.of(recording.steps)), of_rank(Table.of(recording.epochs))
+    steps = steps.take(~np.isnan(steps["start"] + steps["duration"]))
+    if len(steps) < 2:
+        return
+    first, last = steps["start"].min(), (steps["start"] + steps["duration"]).max()
+
+    def between(starts: Floats, times: Floats) -> float:
+        return total(times[(starts > first) & (starts < last)])
+
+    stepless = recording.calls["step"].isna() & recording.calls["worker"].isna()
+    calls = of_rank(Table.of(recording.calls[stepless]))
+    untimed = last - first - total(steps["duration"]) - between(calls["start"], calls["self_time"])
+    untimed -= between(epochs["start"], epochs["iter_time"])
+    untimed -= between(epochs["shutdown_start"], epochs["shutdown_time"])
+    if untimed >= max(0.2 * (last - first), 0.5):
+        yield (
+            f"Between loops, {seconds(untimed)} passed in code that is not timed, "
+            f"{percent(untimed / (last - first))} of the time from the first step to the last. "
+            "These figures leave it out: wrap it in span() to see what it is."
         )
 
 

@@ -23,6 +23,7 @@ Rule = Callable[[Model], Lead | None]
 
 _LOADER_RULES: tuple[Rule, ...] = (
     balance_rules.loader_starved,
+    balance_rules.about_to_starve,
     loader_rules.slow_sample,
     loader_rules.slow_startup,
     loader_rules.slow_transfer,
@@ -70,7 +71,7 @@ def diagnose(recording: Recording) -> Diagnosis:
         *caveats.about_loop(main, [lead.finding.code for lead in leads]),
         *caveats.about_recording(recording, main.rank),
     ]
-    verdict = _verdict(main, leads)
+    verdict = f"{_whose_verdict(loops)}{_verdict(main, leads)}"
     return Diagnosis(
         verdict=verdict,
         bottleneck=_bottleneck(main),
@@ -116,6 +117,16 @@ def _ranked(loops: Sequence[Loop], leads: Sequence[Lead]) -> tuple[Finding, ...]
     return tuple(sorted(findings, key=lambda one: one.code != "rank_straggler"))
 
 
+def _whose_verdict(loops: Sequence[Loop]) -> str:
+    """The verdict's figures and advice hold for the first loop alone."""
+    times = [total(loop.steps["duration"]) for loop in loops]
+    share = ratio(times[0], sum(times))
+    if not share < 0.95:
+        return ""
+    where = f"In {loops[0].loader}" if loops[0].loader else "With no loader"
+    return f"{where} ({percent(share)} of all step time): "
+
+
 def _verdict(loop: Loop, leads: Sequence[Lead]) -> str:
     headlines = [(lead.explains, lead.headline) for lead in leads if lead.headline]
     explained, headline = max([*headlines, _plain_headline(loop)], key=lambda pair: pair[0])
@@ -153,6 +164,8 @@ def _bottleneck(loop: Loop) -> str | None:
     waits = calls.in_stage("wait") & loop.own_calls & calls.in_loop
     spent = loop.costs(calls.in_loop & ~loop.loading & ~waits)
     loading = loop.costs(loop.loading)
+    if loop.lives_on_first_batches and loading:
+        return next(iter(loading))
     if loop.workers and loading:
         transfer = loop.per_step(loop.of_batches(loop.waits.transfer))
         felt = (loop.wait - transfer) / max(loop.fetching, sum(loading.values()))

@@ -107,7 +107,8 @@ def slow_transfer(model: Model) -> Lead | None:
     tensors, size = mean(loop.batches["tensors"]), mean(loop.batches["bytes"])
     contents = ""
     if not np.isnan(tensors + size):
-        contents = f" ({count(round(tensors), 'tensor')}, {figure(size / 1e6)} MB)"
+        amount = f"{figure(size / 1e6)} MB" if size >= 1e5 else count(round(size), "byte")
+        contents = f" ({count(round(tensors), 'tensor')}, {amount})"
     if tensors >= 10:
         advice = "Each tensor is sent on its own, so stack them into a few in collate_fn"
     elif loop.settings.get("pin_memory"):
@@ -119,6 +120,8 @@ def slow_transfer(model: Model) -> Lead | None:
         f"the main process, {percent(share)} of a step. This is transfer, not loading, so more "
         f"workers won't help. {advice}; with no hand-over cost, that would {gain(saving)}."
     )
+    if loop.workers_never_rest:
+        message += " The workers are busy all the time too, so loading must get faster with it."
     return Lead(
         Finding("slow_transfer", str(loop.loader), message, saving),
         remedy=f"A cheaper hand-over of batches would at best {gain(saving)}.",

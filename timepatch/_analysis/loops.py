@@ -19,6 +19,7 @@ from timepatch._analysis.arrays import (
     mean,
     median,
     positions,
+    ratio,
     sums,
     total,
 )
@@ -247,6 +248,28 @@ class Loop:
     @property
     def batches_per_step(self) -> float:
         return np.count_nonzero(self.steady_batches) / self.steady_steps
+
+    @property
+    def pace(self) -> float:
+        """The time in which the workers together load one step's batches."""
+        fetch = mean(self.batches["fetch_time"][self.steady_batches])
+        return ratio(fetch * self.batches_per_step, self.workers)
+
+    @property
+    def workers_never_rest(self) -> bool:
+        return self.pace >= 0.9 * self.step_time
+
+    @cached_property
+    def lives_on_first_batches(self) -> bool:
+        """Whether the steps ended before the workers' slower pace could show as a wait."""
+        used = self.batches["batch"][self.step_of_batch >= 0]
+        if not len(used) or not used.max() < self.workers < (self.epoch_length or np.inf):
+            return False
+        return self.pace > 1.33 * self.step_time
+
+    @property
+    def sustained_step_time(self) -> float:
+        return self.pace if self.lives_on_first_batches else self.step_time
 
 
 def find_loops(recording: Recording, prefer: str | None = None) -> list[Loop]:

@@ -46,7 +46,8 @@ def periodic_stall(model: Model) -> Lead | None:
     for times, shortest in ((loop.own_work, 2), (loop.durations, loop.workers + 1)):
         for clock in clocks:
             if found := _rhythm(times, clock, loop.steady, max(shortest, 2)):
-                return _stall(model, *found, times, with_waits=times is loop.durations)
+                lead = _stall(model, *found, times, with_waits=times is loop.durations)
+                return None if _accumulates(loop, found[0], lead.finding.name) else lead
     return None
 
 
@@ -149,6 +150,13 @@ def _stall(model: Model, period: int, stalls: Flags, times: Floats, with_waits: 
         message += "Look at what runs on that schedule, and do it less often or in the background."
     said = f"Every {period} steps, one stalls for {seconds(excess)} in {_place(name)}."
     return Lead(Finding("periodic_stall", name, message, share), said, said, share)
+
+
+def _accumulates(loop: Loop, period: int, name: str) -> bool:
+    """An optimizer that runs only every few steps makes those longer by design."""
+    updates = loop.calls.named(name) & loop.calls.in_stage("optimizer") & loop.steady_calls
+    steps = len(np.unique(loop.step_of_call[updates]))
+    return 0 < steps < min(1.5 * loop.steady_steps / period + 1, loop.steady_steps)
 
 
 def _costliest_excess(loop: Loop, slow: Flags, usual: Flags, with_waits: bool) -> str:

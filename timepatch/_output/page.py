@@ -60,11 +60,7 @@ class Page(abc.ABC):
     def _sections(self) -> Sequence[Sequence[Block]]: ...
 
     def __str__(self) -> str:
-        console = Console(
-            file=io.StringIO(), width=_PLAIN_WIDTH, height=25, force_jupyter=False, _environ={}
-        )
-        lines = self._draw(console, console.options, bars=False)
-        return "\n".join(line.plain for line in lines)
+        return "\n".join(plain_lines(self._sections()))
 
     def __repr__(self) -> str:
         return str(self)
@@ -72,23 +68,33 @@ class Page(abc.ABC):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         options = options.update(width=min(options.max_width, _WIDEST), height=None)
         bars = console.is_terminal and not options.ascii_only and options.max_width >= 90
-        return self._draw(console, options, bars)
+        return _draw(self._sections(), console, options, bars)
 
     def _repr_html_(self) -> str:
         return _template().render(sections=[section for section in self._sections() if section])
 
-    def _draw(self, console: Console, options: ConsoleOptions, bars: bool) -> Iterator[Text]:
-        for number, section in enumerate(filter(None, self._sections())):
-            if number:
-                yield Text()
-            for block in section:
-                if isinstance(block, Paragraph):
-                    yield from _paragraph(block, console, options.max_width)
-                    continue
-                for segments in console.render_lines(_grid(block, bars), options, pad=False):
-                    line = Text.assemble(*((part.text, part.style or "") for part in segments))
-                    line.rstrip()
-                    yield line
+
+def plain_lines(sections: Sequence[Sequence[Block]]) -> list[str]:
+    console = Console(
+        file=io.StringIO(), width=_PLAIN_WIDTH, height=25, force_jupyter=False, _environ={}
+    )
+    return [line.plain for line in _draw(sections, console, console.options, bars=False)]
+
+
+def _draw(
+    sections: Sequence[Sequence[Block]], console: Console, options: ConsoleOptions, bars: bool
+) -> Iterator[Text]:
+    for number, section in enumerate(filter(None, sections)):
+        if number:
+            yield Text()
+        for block in section:
+            if isinstance(block, Paragraph):
+                yield from _paragraph(block, console, options.max_width)
+                continue
+            for segments in console.render_lines(_grid(block, bars), options, pad=False):
+                line = Text.assemble(*((part.text, part.style or "") for part in segments))
+                line.rstrip()
+                yield line
 
 
 def _paragraph(paragraph: Paragraph, console: Console, width: int) -> Iterator[Text]:

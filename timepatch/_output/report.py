@@ -11,12 +11,14 @@ from timepatch._analysis.ranks import RankSummary
 from timepatch._analysis.tree import Node
 from timepatch._analysis.units import count, figure, listed, percent, seconds
 from timepatch._output import folding
-from timepatch._output.page import Block, Grid, Page, Paragraph, Row
+from timepatch._output.page import Block, Grid, Page, Paragraph, Row, plain_lines
 from timepatch._tables.schema import Recording
 
 _MAIN_ROWS, _LAYER_ROWS, _WORKER_ROWS, _SIDE_ROWS, _RANK_ROWS = 12, 12, 7, 3, 6
 _SMALL = 0.02  # of a step, or of a batch's loading: rows below this are folded
-_FULL_FINDINGS = 4
+_SCREEN = 50  # lines, at 80 columns
+# From the fullest to the tightest: the share of the tree's rows, and the findings told in full.
+_LAYOUTS = ((1.0, 4), (1.0, 3), (0.75, 3), (0.75, 2), (0.5, 2), (0.35, 2), (0.35, 1))
 _LONG_NAME = 34
 _NOT_MEASURED = "-"
 
@@ -38,13 +40,20 @@ class Report(Page):
         return list(self._diagnosis.findings)
 
     def _sections(self) -> list[list[Block]]:
+        for room, in_full in _LAYOUTS:
+            sections = self._laid_out(room, in_full)
+            if len(plain_lines(sections)) <= _SCREEN:
+                break
+        return sections
+
+    def _laid_out(self, room: float, in_full: int) -> list[list[Block]]:
         found = self._diagnosis
         sections: list[list[Block]] = [[Paragraph(found.verdict, strong=True)]]
         if found.ranks:
             sections.append([Grid(list(_ranks(found.ranks)))])
         if found.breakdowns:
             main, *others = found.breakdowns
-            tree = _tree(main, found.bottleneck, name_rank=bool(found.ranks))
+            tree = _tree(main, found.bottleneck, room, name_rank=bool(found.ranks))
             sections.append([Grid(list(tree))])
             notes = [_totals(main), *_loading(main), *map(_other_loop, others)]
             if found.other_loops:
@@ -53,22 +62,25 @@ class Report(Page):
             sections.append([Paragraph(note) for note in notes])
         elif found.outside:
             sections.append([Grid(list(_stepless(found.outside, found.bottleneck)))])
-        sections.append(list(_findings(found.findings)))
+        sections.append(list(_findings(found.findings, in_full)))
         sections.append([Paragraph(caveat, "Note:", faint=True) for caveat in found.caveats])
         return sections
 
 
-def _tree(loop: Breakdown, bottleneck: str | None, name_rank: bool) -> Iterator[Row]:
+def _tree(loop: Breakdown, bottleneck: str | None, room: float, name_rank: bool) -> Iterator[Row]:
     floor = _SMALL * loop.step_time
     on_device = any(node.device_time is not None for node in loop.main)
     columns = 2 if on_device else 1
+
+    def fewer(most: int) -> int:
+        return max(round(most * room), _SIDE_ROWS)
 
     def rows(title: str, nodes: Sequence[Node], most: int, whole: float) -> Iterator[Row]:
         is_main = nodes is loop.main
         device = ["on device" if is_main else ""] if on_device else []
         yield Row(title, ["stage", "per step", *device, "share"], heading=True)
         branches = folding.pipeline(nodes, _SMALL * whole, without_layers=is_main)
-        for depth, branch in folding.fold(branches, most, _SMALL * whole, bottleneck):
+        for depth, branch in folding.fold(branches, fewer(most), _SMALL * whole, bottleneck):
             times = ["" if time is None else seconds(time) for time in branch.times[:columns]]
             share = (branch.times[0] or 0.0) / whole if whole else 0.0
             cells = [branch.stage or "", *times, percent(share)]
@@ -96,7 +108,7 @@ def _tree(loop: Breakdown, bottleneck: str | None, name_rank: bool) -> Iterator[
     computing = sum(layer.weight for layer in layers) / (loop.step_time or 1)
     most = _LAYER_ROWS if computing >= 0.3 else _SIDE_ROWS
     parents: list[str] = []
-    for depth, layer in folding.fold(layers, most, floor, bottleneck):
+    for depth, layer in folding.fold(layers, fewer(most), floor, bottleneck):
         parents[depth:] = [layer.name]
         name = layer.name
         if depth and len(name) + 2 * depth > _LONG_NAME:
@@ -123,7 +135,8 @@ def _loading(loop: Breakdown) -> Iterator[str]:
         facts.append(f"Wait: mean {seconds(loop.wait)}, max {seconds(loop.longest_wait)}.")
     if loop.workers and loop.startup is not None:
         shutdown = "" if loop.shutdown is None else f", shutdown {seconds(loop.shutdown)}"
-        facts.append(f"Apart from that, per epoch: start-up {seconds(loop.startup)}{shutdown}.")
+        opening = "Apart from that, per epoch" if facts else "Per epoch"
+        facts.append(f"{opening}: start-up {seconds(loop.startup)}{shutdown}.")
     if (use := loop.fetch_cpu) and loop.fetch_time and loop.fetch_time > _SMALL * loop.step_time:
         shares = {
             "computing": use.computing,
@@ -192,8 +205,8 @@ def _ranks(ranks: Sequence[RankSummary]) -> Iterator[Row]:
             yield row(f"{len(rest)} more, {words}", picked)
 
 
-def _findings(findings: Sequence[Finding]) -> Iterator[Paragraph]:
-    for number, finding in enumerate(findings[:_FULL_FINDINGS], 1):
+def _findings(findings: Sequence[Finding], in_full: int) -> Iterator[Paragraph]:
+    for number, finding in enumerate(findings[:in_full], 1):
         yield Paragraph(finding.message, f"{number}. {finding.code}:")
-    if rest := [finding.code for finding in findings[_FULL_FINDINGS:]]:
+    if rest := list(dict.fromkeys(finding.code for finding in findings[in_full:])):
         yield Paragraph(f"Also {listed(rest, len(rest))}: see report().findings.", faint=True)
