@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from timepatch._recording.stages import STAGES
+from timepatch._tables.merge import _stack
 from timepatch._tables.schema import BATCHES, CALLS, EPOCHS, STEPS, Recording, conform
 
 MS = 1e-3
@@ -137,12 +138,12 @@ def _joined(parts, environment, in_turn):
         for name, pieces in tables.items():
             table = getattr(part, name)
             moved = {column: table[column] + by for column, by in shifts.items() if column in table}
-            pieces.append(table.assign(**moved))
+            pieces.append(conform(table.assign(**moved), _TABLES[name]))
         ids += len(part.calls)
         steps += len(part.steps)
         epochs[loader] = epochs.get(loader, 0) + len(part.epochs)
         clock += (part.calls["start"] + part.calls["duration"]).max() + 0.05
-    joined = {name: conform(pd.concat(tables[name]), schema) for name, schema in _TABLES.items()}
+    joined = {name: _stack(tables[name], schema) for name, schema in _TABLES.items()}
     return Recording(**joined, environment=environment)
 
 

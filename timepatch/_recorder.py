@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from timepatch._frameworks import fastai
 from timepatch._patching.interrupts import uninterrupted
-from timepatch._probes.capture import Capture
+from timepatch._probes.capture import Capture, mirror
+from timepatch._probes.processes import Ticket
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, Rule, Site
+from timepatch._recording.rows import DEVICE_SHIFT, Rule
 from timepatch._timings import Timings
 
 if TYPE_CHECKING:
@@ -40,19 +41,20 @@ class Recorder(Timings):
     ) -> None:
         _check_manager(manager)
         limit = whole_number("max_events", max_events, least=1)
-        self._capture = Capture(limit, manager=manager, device_time=bool(device_time))
+        self._use(Capture(limit, manager=manager, device_time=bool(device_time)))
         self._capture.loaders.translators.append(fastai.facts)
-        self._spans: dict[str, int] = {}
+        # Once nobody can read a recorder, as after rerunning a cell, it only costs time.
+        weakref.finalize(self, self._capture.stop)
+
+    def _use(self, capture: Capture) -> None:
+        self._capture = capture
         self._stops_with_last_method = False
         self._instruments: Instruments | None = None
         self._cached: Recording | None = None
-        # Once nobody can read a recorder, as after rerunning a cell, it only costs time.
-        self._finalizer = weakref.finalize(self, self._capture.stop)
 
     def stop(self) -> None:
         """Restore everything that this recorder timed. Calling it again does nothing."""
         self._capture.stop()
-        self._finalizer.detach()
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -60,7 +62,7 @@ class Recorder(Timings):
         if not isinstance(name, str) or not name:
             raise TypeError(f"a span's name must be a non-empty string, not {name!r}")
         capture, journal = self._capture, self._capture.session.journal
-        head, event = self._span_site(name), None
+        head, event = capture.session.site_named(name, "call"), None
         device = capture.device.clock.current() if capture.device.clock.in_use() else None
         if device is not None and journal.closed_at is None:
             head |= journal.word(device) << DEVICE_SHIFT
@@ -95,12 +97,10 @@ class Recorder(Timings):
         self.stop()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a Recorder can't be pickled or copied; use save(path) and timepatch.load")
-
-    def _span_site(self, name: str) -> int:
-        if name not in self._spans:
-            self._spans[name] = self._capture.session.add_site(Site(name, "call"))
-        return self._spans[name]
+        ticket = self._capture.processes.ticket_if_sending()
+        if ticket is None:
+            raise TypeError("a Recorder can't be pickled or copied; use save(path) and load(path)")
+        return _in_child, (ticket,)
 
     def _recording(self) -> Recording:
         from timepatch._tables.build import build
@@ -112,6 +112,13 @@ class Recorder(Timings):
         if finished:
             self._cached = recording
         return recording
+
+
+def _in_child(ticket: Ticket) -> Recorder:
+    """What a spawned process gets for a recorder, so that it can use `span` as a forked one can."""
+    recorder = Recorder.__new__(Recorder)
+    recorder._use(mirror(ticket))
+    return recorder
 
 
 def running_recorder(recorder: Recorder | None) -> Recorder:

@@ -383,6 +383,27 @@ def test_many_compiled_models_hit_no_limit_of_ours(graphs):
     assert graphs.made == len(counts(recorder)) == 10
 
 
+def test_a_function_that_breaks_its_graph_makes_no_graph_of_ours(graphs):
+    class Breaking(Plain):
+        def forward(self, x):
+            for layer in self.body:
+                x = layer(x)
+                torch._dynamo.graph_break()
+            return x
+
+    def run():
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        model = Breaking()
+        optimizer = sgd(model)
+        torch.compile(planted.train, backend=graphs)(model, [X, X], optimizer)
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    expected = run()
+    with profile():
+        assert run() == expected
+
+
 def own_loss(output, target):
     return (output - target).square().mean()
 
@@ -496,7 +517,9 @@ def test_layers_hidden_by_a_compiled_function_are_shown_as_not_measured(graphs):
     with profile() as recorder:
         model(X), step(X)
     assert counts(recorder) == {"Plain": 1}
-    assert set(recorder.environment["not_measured"]) == {"Plain.*", "compiled functions"}
+    unseen = set(recorder.environment["not_measured"])
+    # Older versions run a compiled function's graph without calling any module.
+    assert unseen == {"Plain.*", *["compiled functions"] * (torch.__version__ >= "2.13")}
 
 
 def test_a_compiled_optimizer_step_is_unchanged(graphs):

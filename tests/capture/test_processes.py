@@ -1,9 +1,11 @@
 """Rows come back from every kind of process, and nothing outlives the recorder."""
 
 import concurrent.futures
+import functools
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import sys
 from pathlib import Path
@@ -176,14 +178,20 @@ def test_timing_inside_a_daemonic_worker_starts_no_process():
         assert pool.map(time_inside, [0]) == [({"Numbers.__getitem__": 4}, [])]
 
 
-def test_a_span_in_a_worker_is_recorded():
-    def collate(samples):
-        with recorder.span("inside"):
-            return samples
+def collate_in_a_span(recorder, samples):
+    with recorder.span("inside"):
+        return samples
 
+
+@methods
+def test_a_span_in_a_worker_is_recorded(method):
     with Recorder() as recorder:
-        list(DataLoader(Numbers(4), 2, num_workers=2, collate_fn=collate))
-    assert sorted(rows(recorder, name="inside")["worker"]) == [0, 1]
+        collate = functools.partial(collate_in_a_span, recorder)
+        options = {"collate_fn": collate, "multiprocessing_context": method}
+        list(DataLoader(range(4), 2, num_workers=1, **options))
+        with pytest.raises(TypeError, match="can't be pickled"):
+            pickle.dumps(recorder)
+    assert rows(recorder, name="inside")["batch"].tolist() == [0, 1]
 
 
 def test_a_function_taken_before_it_was_timed_can_still_be_sent():

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from timepatch._faults import contained, warn
 from timepatch._patching.functions import intercept
@@ -16,9 +15,10 @@ from timepatch._probes.device import DeviceTimer
 from timepatch._probes.layers import Layers
 from timepatch._probes.node_hooks import Brackets, Hooks, Laps
 from timepatch._probes.ownership import NO_OWNER, WORD_MASK, nodes_of
+from timepatch._probes.private import is_compiling
 from timepatch._probes.session import Session
 from timepatch._recording import clock
-from timepatch._recording.rows import BACKWARD, DEVICE_SHIFT, SITE_MASK, Site
+from timepatch._recording.rows import BACKWARD, DEVICE_SHIFT, SITE_MASK
 
 
 class Backward:
@@ -26,7 +26,6 @@ class Backward:
         self._session, self._layers, self._device = session, layers, device
         self._passes = itertools.count()
         self._outer_pass = 0
-        self._sites: dict[bool, int] = {}
         self._graphs_of_graphs = self._tensors_have_hooks = False
 
     def engage(self) -> None:
@@ -39,8 +38,6 @@ class Backward:
             self._layers.next_node_number = numbering.next_node_number
             session.on_undo((self, "layers"), self._stop_following_layers)
             session.keep(intercept(torch.Tensor, "register_hook", self._note_hook, in_place=True))
-        for accumulates, name in ((True, "backward"), (False, "grad")):
-            self._sites[accumulates] = session.sites.add(Site(f"torch.autograd.{name}", "backward"))
 
     def _stop_following_layers(self) -> None:
         self._layers.next_node_number = None
@@ -65,7 +62,8 @@ class Backward:
                 return original(outputs, *args, **kwargs)
             finally:
                 hooks.finish()
-        head = self._sites[bool(kwargs.get("accumulate_grad", True))] | BACKWARD
+        name = "backward" if kwargs.get("accumulate_grad", True) else "grad"
+        head = session.site_named(f"torch.autograd.{name}", "backward") | BACKWARD
         head |= journal.word(device or "") << DEVICE_SHIFT
         event = self._device.begin(device) if device and on_device else None
         start = clock.now()

@@ -35,6 +35,10 @@ from timepatch._recording import clock
 from timepatch._recording.mailbox import Mailbox
 from timepatch._recording.rows import Snapshot
 
+_CAPTURING = tuple(
+    f"timepatch._{layer}"
+    for layer in ("faults", "patching", "recording", "probes", "frameworks", "recorder")
+)
 _running: dict[str, Capture] = {}
 
 
@@ -47,7 +51,7 @@ class Capture:
         device_time: bool = False,
         key: str | None = None,
     ) -> None:
-        _prepare_process()
+        _watch_forks()
         self.key = key or secrets.token_hex(8)
         self.session = session = Session(limit, self.stop)
         self.device = DeviceTimer(enabled=device_time)
@@ -76,6 +80,7 @@ class Capture:
 
     def engage(self) -> None:
         """Watch loaders and new processes. Nothing is patched before there is something to time."""
+        _hide_from_compiler()
         self._iterators.engage()
         self.processes.engage()
         self._exports.engage()
@@ -174,7 +179,8 @@ class Capture:
         self._iterators.forget_passes()
 
 
-def _mirror(ticket: Ticket) -> Capture:
+def mirror(ticket: Ticket) -> Capture:
+    """This process's part of the recorder that the ticket is for."""
     capture = _running.get(ticket.key)
     if capture is None:
         capture = Capture(ticket.limit, key=ticket.key)
@@ -187,7 +193,7 @@ def _mirror(ticket: Ticket) -> Capture:
 def _receive(value: Any, ticket: Ticket, briefing: Briefing) -> Any:
     if ticket.owner != os.getpid():  # a worker's reply echoes the message
         with contained("time this process"):
-            _mirror(ticket).processes.follow_briefing(briefing)
+            mirror(ticket).processes.follow_briefing(briefing)
     return value
 
 
@@ -195,7 +201,7 @@ def _adopt(value: Any, ticket: Ticket, specs: list[Spec]) -> Any:
     for spec in specs if ticket.owner != os.getpid() else ():
         # The copy may lack what was timed, if `__getstate__` left it out.
         with contextlib.suppress(AttributeError), contained("time an object in this process"):
-            _mirror(ticket).taps.add(value, spec)
+            mirror(ticket).taps.add(value, spec)
     return value
 
 
@@ -209,14 +215,23 @@ def _after_fork() -> None:
 
 
 @functools.cache
-def _prepare_process() -> None:
+def _watch_forks() -> None:
     """Once for good: a fork handler can't be taken back, but is idle while nothing is timed."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
-    ours = ("timepatch._probes.", "timepatch._patching.", "timepatch._recording.")
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith(ours)]
-    for module in modules:
-        owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
-        for value in (value for owner in owners for value in vars(owner).values()):
-            if isinstance(value, FunctionType) and value.__module__ == module.__name__:
-                private.hide_from_compiler(value.__code__)
+
+
+def _hide_from_compiler() -> None:
+    """Our frames run between a compiled function's graphs, and must not become graphs too."""
+    for name in list(sys.modules):
+        if name.startswith(_CAPTURING):
+            _hide_module(name)
+
+
+@functools.cache
+def _hide_module(name: str) -> None:
+    module = sys.modules[name]
+    owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
+    for value in (value for owner in owners for value in vars(owner).values()):
+        if isinstance(value, FunctionType) and value.__module__ == name:
+            private.hide_from_compiler(value.__code__)

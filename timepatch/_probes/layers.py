@@ -15,7 +15,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from timepatch._faults import contained
 from timepatch._patching.functions import FunctionPatch, can_redirect
@@ -24,7 +24,7 @@ from timepatch._patching.patches import Patch
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
 from timepatch._probes.ownership import NO_OWNER, WORD_BITS, Ownership
-from timepatch._probes.private import is_compiled
+from timepatch._probes.private import is_compiled, is_compiling
 from timepatch._probes.session import Session
 from timepatch._probes.tensors import tensors_in
 from timepatch._probes.wrappers import Audience

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.autograd.profiler import record_function
-from torch.compiler import is_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -20,6 +19,7 @@ from timepatch._patching.functions import intercept
 from timepatch._patching.identity import IdentityMap
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
+from timepatch._probes.private import is_compiling
 from timepatch._probes.session import Session
 from timepatch._probes.wrappers import Audience
 from timepatch._recording import clock

@@ -58,6 +58,14 @@ def _find(path: str) -> Any:
     return found
 
 
+_compilation = _find("_guards.CompileContext.try_get") or (lambda: None)
+
+
+def is_compiling() -> bool:
+    """Older versions of torch say so only to code that Dynamo reads, not to code that it runs."""
+    return torch.compiler.is_compiling() or _compilation() is not None
+
+
 def in_backward() -> bool:
     graph_task = getattr(torch._C, "_current_graph_task_id", None)
     return graph_task is not None and graph_task() != -1

@@ -180,7 +180,7 @@ class Processes:
             if id(value) in timed and id(value) not in vars(pickler).setdefault(mark, set()):
                 vars(pickler)[mark].add(id(value))  # the second visit pickles the object itself
                 specs = [t.spec for t in timed[id(value)] if not _travels_by_name(value, t.spec)]
-                if specs and self._is_sending_to_child() and (ticket := self._ticket()):
+                if specs and (ticket := self.ticket_if_sending()):
                     return self.adopt, (value, ticket, specs)
             if type(value) in _FUNCTIONS and (by_name := reduce_displaced(value)):
                 return by_name
@@ -188,10 +188,12 @@ class Processes:
 
         return reducer_override
 
-    def _is_sending_to_child(self) -> bool:
+    def ticket_if_sending(self) -> Ticket | None:
+        """For what is being pickled just now, if that is bound for a child of ours."""
         running = getattr(threading.current_thread(), "_target", None)
         sends_tasks = getattr(running, "__name__", "") in _TASK_SENDERS
-        return self._thread.starting or (sends_tasks and not self._session.is_child)
+        is_sending = self._thread.starting or (sends_tasks and not self._session.is_child)
+        return self._ticket() if is_sending else None
 
     # The child's side
 

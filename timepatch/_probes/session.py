@@ -42,6 +42,7 @@ class Session:
         self.not_measured: dict[str, str] = {}
         self.each_step: list[Callable[[], None]] = []
         self._last_beat = -_WORTH_A_SYSTEM_CALL
+        self._named: dict[tuple[str, str], int] = {}
         self._undo: dict[Hashable, Callable[[], object]] = {}
 
     def on_undo(self, key: Hashable, action: Callable[[], object]) -> None:
@@ -95,6 +96,12 @@ class Session:
         number = CHILD_SITES + len(self.child_sites)
         self.child_sites.append(site)
         return number
+
+    def site_named(self, name: str, stage: str) -> int:
+        """For what has no object of its own, such as a span."""
+        if (name, stage) not in self._named:
+            self._named[name, stage] = self.add_site(Site(name, stage))
+        return self._named[name, stage]
 
     def beat(self, rule: Rule) -> None:
         """Something happened that ends a step, unless a stronger rule applies."""

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from timepatch._patching.patches import Patch
 from timepatch._patching.views import class_view
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
+from timepatch._probes.private import is_compiling
 from timepatch._probes.session import Session
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, Site
+from timepatch._recording.rows import DEVICE_SHIFT
 
 _COPIES = ("to", "cuda")
 _READS = ("item", "cpu", "tolist", "__bool__", "__float__", "__int__")
@@ -32,7 +32,6 @@ class _Thread(threading.local):
 class Transfers:
     def __init__(self, session: Session, device: DeviceTimer) -> None:
         self._session, self._device = session, device
-        self._sites: dict[tuple[str, str], int] = {}
         self._thread = _Thread()
 
     def engage(self) -> None:
@@ -96,9 +95,7 @@ class Transfers:
         self, name: str, stage: str, device: str | None, call: Callable[..., Any], *arguments: Any
     ) -> Any:
         session = self._session
-        if (name, stage) not in self._sites:
-            self._sites[name, stage] = session.sites.add(Site(name, stage))
-        head = self._sites[name, stage] | session.journal.word(device or "") << DEVICE_SHIFT
+        head = session.site_named(name, stage) | session.journal.word(device or "") << DEVICE_SHIFT
         event = self._device.begin(device) if device and stage == "to_device" else None
         start = clock.now()
         try:

@@ -16,7 +16,6 @@ from timepatch._probes import parts, private
 from timepatch._probes.instruments import Instruments
 from timepatch._probes.wrappers import Audience, timed
 from timepatch._profile import start
-from timepatch._recording.rows import Site
 from timepatch._time_batch import dry_run
 from timepatch._time_batch.state import State, preserved
 from timepatch._timings import Timings
@@ -56,7 +55,7 @@ def time_model(
         with start(instrument, **window) as recorder:
             if step_fn is None:
                 session = recorder._capture.session
-                site = session.add_site(Site("to_device", "to_device"))
+                site = session.site_named("to_device", "to_device")
                 move = timed(_mover(model), Audience(site), session.journal)
                 _set_mode(model, training=loss_fn is not None)
                 step_fn = functools.partial(_step, model, loss_fn, optimizer, move)
