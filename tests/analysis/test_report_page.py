@@ -253,3 +253,7 @@ def test_a_layers_own_cost_is_told_apart_from_its_row():
     words = "not counting the calls inside it"
     assert words in text(job(layers={"Net": 9 * MS, "Net.head": 4 * MS}))
     assert words not in text(job())
+
+
+def test_the_models_own_row_is_named_though_its_parent_is_not_shown():
+    assert "Net (itself) 9.00 ms" in text(job(layers={"Net": 9 * MS, "Net.head": 4 * MS}))

@@ -69,7 +69,8 @@ def about_to_starve(model: Model) -> Lead | None:
     message = (
         f"The loop hardly waited, since these steps used batches loaded during start-up. But "
         f"{count(loop.workers, 'worker')} can deliver {pace}, most of all for {name}, and the loop "
-        f"needs it every {seconds(loop.step_time)}. A longer epoch will wait for them."
+        f"needs it every {seconds(loop.step_time)}. Later steps will wait for them, which the "
+        "samples per second and time per epoch here allow for."
     )
     headline = f"Limited by data loading once start-up is over: workers deliver {pace}."
     return Lead(Finding("loader_starved", name, message, None), None, headline, 1.0)

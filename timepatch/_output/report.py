@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from timepatch._analysis.breakdown import Breakdown
 from timepatch._analysis.diagnosis import diagnose
@@ -100,7 +101,10 @@ def _tree(loop: Breakdown, bottleneck: str | None, room: float, name_rank: bool)
     if not any(layer.children for layer in layers):
         return
     if len(layers) == 1:  # its row is already above
-        layers = list(layers[0].children)
+        layers = [
+            replace(layer, name=f"{layers[0].name} {layer.name}") if not layer.stage else layer
+            for layer in layers[0].children
+        ]
     gap = [""] * on_device
     title = f"Layers, on {listed(loop.accelerators, 2)}" if on_device else "Layers"
     yield Row(title, ["forward", "backward", *gap, "share"], heading=True)
