@@ -55,11 +55,17 @@ def show(label, measured, target=None):
         if target is None
         else f"target <= {target:.3g}: {'met' if value <= target else 'MISSED'}"
     )
-    print(f"  {label:<44}{text:<32}{verdict}", flush=True)
+    print(f"  {label:<48}{text:<32}{verdict}", flush=True)
 
 
 def microseconds(times):
     return (middle := statistics.median(times) * 1e6), f"{middle:.2f} us"
+
+
+def check(recorder, rows):
+    """A timer that recorded nothing would be very cheap."""
+    if isinstance(recorder, timepatch.Recorder):
+        assert len(recorder.to_dataframe()) >= rows
 
 
 class Subject:
@@ -97,11 +103,13 @@ class ByRecordFunction:
 
 
 def per_call(subject, timer=contextlib.nullcontext, calls=20_000):
-    with timer():
+    with timer() as recorder:
         start = time.perf_counter()
         for _ in range(calls):
             subject.method(1)
-        return (time.perf_counter() - start) / calls
+        took = time.perf_counter() - start
+    check(recorder, calls)
+    return took / calls
 
 
 @contextlib.contextmanager
@@ -155,11 +163,12 @@ def stamp(samples):
 
 def per_sample(dataset, timer=contextlib.nullcontext):
     """By the worker's own clock, from its third batch to its last, with delivery in between."""
-    with timer():
+    with timer() as recorder:
         loader = DataLoader(dataset, 64, num_workers=1, collate_fn=stamp, prefetch_factor=256)
         iterator = iter(loader)
         time.sleep(0.3)  # the worker runs ahead alone, and not in step with this process
         stamps = list(iterator)[2:]
+    check(recorder, len(dataset))
     return (stamps[-1] - stamps[0]) / (64 * (len(stamps) - 1))
 
 
@@ -188,14 +197,16 @@ def toy_job():
     x, y = torch.randn(32, 64), torch.randn(32, 64)
 
     def per_step(timer=contextlib.nullcontext, steps=30):
-        with timer():
+        with timer() as recorder:
             for number in range(steps + 2):
                 if number == 2:
                     start = time.perf_counter()
                 optimizer.zero_grad()
                 loss_fn(model(x), y).backward()
                 optimizer.step()
-            return (time.perf_counter() - start) / steps
+            took = time.perf_counter() - start
+        check(recorder, 6 * steps)
+        return took / steps
 
     return per_step, (model, optimizer, loss_fn)
 
@@ -223,13 +234,14 @@ def resnet():
         job = model, loader, optimizer, loss_fn = resnet18.make_job(folder)
 
         def per_step(timer=contextlib.nullcontext):
-            with timer():
+            with timer() as recorder:
                 stamps = []
                 for images, labels in loader:
                     optimizer.zero_grad()
                     loss_fn(model(images), labels).backward()
                     optimizer.step()
                     stamps.append(time.perf_counter())
+            check(recorder, len(stamps) * (120 + 16 * 5))
             return (stamps[-1] - stamps[1]) / (len(stamps) - 2)
 
         timed = lambda: per_step(lambda: timepatch.profile(*job))  # noqa: E731
@@ -239,28 +251,61 @@ def resnet():
     show("timepatch / untimed", ratio(results, "timepatch", "untimed"), 1.02)
 
 
+def in_a_fresh_process(timed_before):
+    torch.set_num_threads(1)
+    per_step, targets = toy_job()
+    per_step(timepatch.profile if timed_before else contextlib.nullcontext)
+    per_step((lambda: timepatch.profile(*targets)) if timed_before else contextlib.nullcontext)
+    return min(per_step() for _ in range(5))
+
+
 def stopped():
-    """The toy MLP after stop(), against a twin that was never timed"""
-    (never, _), (once, targets) = toy_job(), toy_job()
+    """The toy MLP after stop(), against a process in which nothing was ever timed"""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "pandas", "torch._dynamo"])
 
-    def after_stop():
-        once(lambda: timepatch.profile(*targets), steps=2)
-        return once()
+    def run(timed_before):
+        with context.Pool(1) as pool:
+            return pool.apply(in_a_fresh_process, [timed_before])
 
-    results = take_turns({"never": never, "again": never, "stopped": after_stop}, 31)
+    contenders = {
+        "never": lambda: run(False),
+        "again": lambda: run(False),
+        "stopped": lambda: run(True),
+    }
+    results = take_turns(contenders, 11)
     show("never again / never (the noise)", ratio(results, "again", "never"))
-    show("after stop() / never", ratio(results, "stopped", "never"))
+    show("after stop() / never", ratio(results, "stopped", "never"), 1.03)
+
+
+def smallest_job(steps):
+    """One Linear with a loader: ten calls a step, so what is kept for each step weighs most."""
+    model, loss_fn = nn.Linear(2, 2), nn.MSELoss()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    loader = DataLoader(torch.utils.data.TensorDataset(torch.randn(steps, 2)))
+
+    def train():
+        start = time.perf_counter()
+        for (x,) in loader:
+            optimizer.zero_grad()
+            loss_fn(model(x), x).backward()
+            optimizer.step()
+        return time.perf_counter() - start
+
+    return train, (model, loader, optimizer, loss_fn)
 
 
 def memory():
     """Memory held while recording"""
     per_step, targets = toy_job()
+    train, small = smallest_job(30_000)
     jobs = {
+        "one Linear with a loader": (train, lambda: timepatch.profile(*small)),
         "a method": (
             lambda: per_call(Subject(), calls=500_000),
             lambda: timepatch.time_method_class(Subject, "method"),
         ),
-        "the toy MLP": (lambda: per_step(steps=8000), lambda: timepatch.profile(*targets)),
+        "the toy MLP": (lambda: per_step(steps=4000), lambda: timepatch.profile(*targets)),
     }
     for name, (work, timer) in jobs.items():
         with timer() as recorder:
@@ -283,19 +328,29 @@ class Nesting:
 
 
 def tables():
-    """Reading a recording, against the time that its calls' wrappers took"""
+    """to_dataframe(), summary() and report() together, against the time that timing added"""
     for millions in (0.01, 1, 10):  # the first only imports what is needed
         outer_calls = int(millions * 250_000)
         bare = per_call(Nesting(), calls=outer_calls)
         with timepatch.time_method_class(Nesting, "method") as recorder:
             timepatch.time_method_class(Nesting, "inner", recorder=recorder)
             wrappers = (per_call(Nesting(), calls=outer_calls) - bare) * outer_calls
-        start = time.perf_counter()
-        recorder.to_dataframe(), recorder.summary(), str(recorder.report())
-        took = time.perf_counter() - start
+        reading = time_to_read(recorder, wrappers)
         if millions >= 1:
-            text = f"{took / wrappers:.2f}x ({took:.2f} s)"
-            show(f"all three, {millions} million calls", (took / wrappers, text), 3)
+            show(f"two methods, {millions} million calls", reading, 3)
+    train, targets = smallest_job(100_000)
+    bare = train()
+    with timepatch.profile(*targets) as recorder:
+        wrappers = train() - bare
+    reading = time_to_read(recorder, wrappers)
+    show(f"one Linear with a loader, {len(recorder.to_dataframe()):,} calls", reading, 3)
+
+
+def time_to_read(recorder, wrappers):
+    start = time.perf_counter()
+    recorder.to_dataframe(), recorder.summary(), str(recorder.report())
+    took = time.perf_counter() - start
+    return took / wrappers, f"{took / wrappers:.2f}x ({took:.2f} s)"
 
 
 class Planted:

@@ -12,6 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import timepatch
+from timepatch._patching import functions, patches
+from timepatch._probes import capture
 
 CYCLES, STEPS = 1000, 100_000
 SLACK = 8e6  # bytes; the allocator's own drift
@@ -51,6 +53,8 @@ def holdings():
         "descriptors": me.num_fds(),
         "threads": me.num_threads(),
         "processes": len(children),
+        "Python objects": len(gc.get_objects()),
+        "patches": len(patches._laid) + len(functions.destinations) + len(capture._running),
         "bytes": me.memory_info().rss,
         "children's bytes": sum(child.memory_full_info().uss for child in children),
     }
@@ -59,6 +63,8 @@ def holdings():
 def judge(title, before, after, rows_kept=0):
     print(title)
     allowed = {"bytes": SLACK + 64 * rows_kept, "children's bytes": SLACK}
+    # Fewer than one a cycle. While recording, the newest notes are not packed yet.
+    allowed["Python objects"] = STEPS // 10 if rows_kept else CYCLES // 2
     grew = {name: after[name] - before[name] for name in before}
     for name, growth in grew.items():
         print(f"  {name:<18}{growth:>+14,}   allowed {allowed.get(name, 0):,.0f}", flush=True)
@@ -88,9 +94,7 @@ def long_run():
             elif step == warm_up + STEPS:
                 after = holdings()
     calls = recorder.to_dataframe()["step"].between(warm_up + 1, warm_up + STEPS).sum()
-    # A batch and a step are rows too, and are wider.
-    rows = calls + 2 * 2 * STEPS
-    return judge(f"{STEPS:,} steps, {calls:,} calls", before, after, rows)
+    return judge(f"{STEPS:,} steps, {calls:,} calls", before, after, calls)
 
 
 if __name__ == "__main__":

@@ -88,6 +88,9 @@ class SimulatedClock:
             time.sleep(max(last - time.perf_counter_ns(), 0) / 1e9)
         return last - first
 
+    def recycle(self, first, last, device):
+        pass
+
     def waiting_calls(self):
         return [(Simulation, "synchronize")]
 

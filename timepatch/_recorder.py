@@ -29,7 +29,7 @@ class Recorder(Timings):
     Args:
         manager: a started `multiprocessing.Manager()` to collect through. It is left running.
         device_time: whether to read the accelerator's clock as well as the host's.
-        max_events: where to stop recording. An event takes about 40 bytes.
+        max_events: where to stop recording. An event takes 40 bytes, and a step a few hundred.
     """
 
     def __init__(
@@ -63,8 +63,8 @@ class Recorder(Timings):
             raise TypeError(f"a span's name must be a non-empty string, not {name!r}")
         capture, journal = self._capture, self._capture.session.journal
         head, event = capture.session.site_named(name, "call"), None
-        device = capture.device.clock.current() if capture.device.clock.in_use() else None
-        if device is not None and journal.closed_at is None:
+        device = capture.device.default_device()
+        if device is not None:
             head |= journal.word(device) << DEVICE_SHIFT
             event = capture.device.begin(device)
         start = clock.now()

@@ -1,5 +1,8 @@
 """Work on an accelerator is charged to the layer that queued it. Simulated, but for `cuda`."""
 
+import collections
+import weakref
+
 import pytest
 import torch
 from planted import Numbers, counts, rows, sgd
@@ -9,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from timepatch import Recorder, TimepatchWarning, profile, time_batch
 from timepatch._probes import device
+from timepatch._recording.journal import Journal
 
 X = torch.ones(2, dtype=torch.float64)
 
@@ -130,6 +134,37 @@ def test_a_failing_device_clock_costs_one_warning(simulation, monkeypatch):
         model(X), model(X)
     assert len(caught) == 1
     assert counts(recorder) == {"Kernel": 2}
+
+
+def test_no_event_is_made_after_the_event_limit(simulation):
+    model = Kernel()
+    with pytest.warns(TimepatchWarning), profile(model, recorder=Recorder(max_events=10)):
+        for _ in range(100):
+            model(X).sum().to(torch.complex128)
+    assert simulation.events < 30
+
+
+def test_cuda_events_are_reused_and_never_freed(monkeypatch):
+    """The real clock, with torch's events replaced: a forked worker that frees one aborts."""
+
+    class Event:
+        def __init__(self, enable_timing):
+            made.append(weakref.ref(self))
+
+        def record(self, stream):
+            pass
+
+    made = []
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(device.CudaClock, "_made", [])
+    monkeypatch.setattr(device.CudaClock, "_spare", collections.defaultdict(list))
+    for _ in range(3):
+        timer = device.DeviceTimer(Journal(10), enabled=True)
+        timer.end("cuda:0", timer.begin("cuda:0"), 0)
+        del timer
+    assert [event() is not None for event in made] == [True, True]
 
 
 class Spin(nn.Module):

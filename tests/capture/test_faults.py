@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import warnings
 
@@ -14,6 +15,7 @@ import torch
 from planted import Net, Numbers, Pairs, counts, rows, sgd, train
 from scripts import run_script, start_script
 from test_processes import managers
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from timepatch import Recorder, TimepatchWarning, profile, time_method
@@ -147,12 +149,21 @@ def interrupt_at(line_number, work):
     return next(lines)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("phase", "workers", "moments"),
-    [("start", 0, 60), ("train", 0, 60), ("stop", 0, 40), ("read", 1, 12), ("stop", 1, 8)],
+    [
+        ("start", 0, 60),
+        ("train", 0, 60),
+        ("stop", 0, 40),
+        ("train", 1, 8),
+        ("read", 1, 12),
+        ("stop", 1, 8),
+    ],
 )
-def test_ctrl_c_at_any_moment(phase, workers, moments):
+def test_ctrl_c_at_any_moment(monkeypatch, phase, workers, moments):
+    arrived, swallowed = [], []
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: swallowed.append(event.exc_type))
+
     def attempt(line_number):
         parts, held = job(workers, length=4), []
         phases = {
@@ -169,7 +180,7 @@ def test_ctrl_c_at_any_moment(phase, workers, moments):
                 else:
                     work()
         except KeyboardInterrupt:
-            pass
+            arrived.append(line_number)
         for recorder in held:
             recorder.stop()
             assert len(recorder.steps()) <= 2
@@ -181,7 +192,10 @@ def test_ctrl_c_at_any_moment(phase, workers, moments):
     attempt(-1)  # the first run also does what is done only once
     total = attempt(-1)
     for line_number in random.Random(0).sample(range(total), moments):
-        attempt(line_number)
+        arrived.clear(), swallowed.clear()
+        lines = attempt(line_number)
+        # Python drops what a finalizer raises, and a run may take fewer lines than the first.
+        assert arrived or swallowed == [KeyboardInterrupt] or lines <= line_number
         assert not patches._laid, f"interrupted at line {line_number} of {total}"
         assert not managers()
 
@@ -200,7 +214,9 @@ def test_the_event_limit_with_workers_changes_no_result():
 
 @pytest.mark.parametrize("measurement", private.NEEDS)
 def test_a_missing_private_name_drops_one_measurement(monkeypatch, measurement):
-    monkeypatch.setitem(private.NEEDS, measurement, {"gone": "utils.data._renamed"})
+    # torch needs these names itself, so they are hidden from us alone.
+    find, gone = private._find, next(iter(private.NEEDS[measurement].values()))
+    monkeypatch.setattr(private, "_find", lambda path: None if path == gone else find(path))
     parts = job()
     with pytest.warns(TimepatchWarning, match=f"not measuring {measurement}") as caught:
         recorder = profile(*parts)
@@ -233,3 +249,75 @@ def test_a_patch_that_cannot_be_undone_does_not_keep_the_others():
     with pytest.warns(TimepatchWarning, match="could not restore"):
         recorder.stop()
     assert not patches._laid
+
+
+def test_ctrl_c_in_a_terminal_reaches_the_workers_and_spares_the_results(tmp_path):
+    source = """
+        import signal, time, planted, timepatch, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        loader = torch.utils.data.DataLoader(planted.Numbers(1000), 2, num_workers=2)
+        try:
+            with timepatch.profile(loader) as recorder:
+                for step, _ in enumerate(loader):
+                    if step == 2:
+                        print("ready", flush=True)
+                        time.sleep(60)
+        except KeyboardInterrupt:
+            print(len(planted.rows(recorder, stage="dataset", consumed=True)))
+        """
+    with start_script(tmp_path, source, start_new_session=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.killpg(process.pid, signal.SIGINT)
+        output, errors = process.communicate()
+    assert output.strip() == "6"
+    assert "timepatch:" not in errors
+
+
+def test_a_worker_restores_itself_in_silence(capfd):
+    loader = DataLoader(Numbers(4), 2, num_workers=1, persistent_workers=True)
+    with profile(loader):
+        list(loader)
+    list(loader)
+    assert "timepatch" not in capfd.readouterr().err
+
+
+def stop_from_a_thread(recorder):
+    thread = threading.Thread(target=recorder.stop)
+    thread.start()
+    thread.join()
+
+
+def test_a_stop_from_another_thread_during_discovery_leaves_nothing():
+    class Stopping(Net):
+        def named_children(self):
+            stop_from_a_thread(recorder)
+            return super().named_children()
+
+    recorder = profile()
+    Stopping()(torch.ones(2))
+    assert not patches._laid
+
+
+def test_a_stop_from_another_thread_spares_a_users_optimizer_hooks():
+    optimizer = sgd(Net())
+    recorder = profile(optimizer)
+    with (
+        register_optimizer_step_pre_hook(lambda *_: stop_from_a_thread(recorder)),
+        register_optimizer_step_pre_hook(lambda *_: None),
+    ):
+        optimizer.step()
+    assert len(_global_optimizer_pre_hooks) == 0
+
+
+def test_collecting_from_inside_a_collection_doubles_nothing(monkeypatch):
+    call = mailbox.Line.call
+
+    def interrupted_by_a_finalizer(line, method, *args):
+        if method == "__delitem__":
+            recorder._capture.processes.collect()
+        return call(line, method, *args)
+
+    monkeypatch.setattr(mailbox.Line, "call", interrupted_by_a_finalizer)
+    with profile(loader := DataLoader(Numbers(4), 2, num_workers=1)) as recorder:
+        list(loader)
+    assert counts(recorder, stage="dataset") == {"Numbers.__getitem__": 4}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from timepatch import TimepatchWarning, Timings, time_batch
-from timepatch._time_batch import dry_run
+from timepatch._time_batch import dry_run, learner
 
 BATCH = (torch.ones(3, 2), torch.zeros(3, 2))
 
@@ -162,6 +162,18 @@ def test_a_wrapped_loader_is_timed_and_its_sampler_and_workers_are_left_alone():
     assert counts(timings, stage="dataset") == {"Pairs.__getitem__": 4}
     assert (loader._iterator, loader.batch_sampler.epochs) == (workers, epochs)
     assert len(list(loader)) == 1
+
+
+def test_a_callbacks_own_note_is_told_from_a_change_to_the_batch():
+    """Here, and not with fastai's tests, since it depends on the version of Python."""
+
+    def notes(self, value):
+        self.loss = value
+
+    def changes(self, value):
+        self.learn.loss = value
+
+    assert [learner._sets_batch_state([handler]) for handler in (notes, changes)] == [False, True]
 
 
 def test_lbfgs_gets_its_closure():

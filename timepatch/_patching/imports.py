@@ -18,6 +18,7 @@ class ImportWatcher:
     def __init__(self) -> None:
         self._callbacks: dict[str, list[Callable[[Any], None]]] = {}
         self._shielded: set[str] = set()
+        self._closed = False
 
     def when_imported(self, name: str, callback: Callable[[Any], None]) -> None:
         """Call `callback(module)` now if the module is there, else once it has been imported."""
@@ -40,6 +41,7 @@ class ImportWatcher:
             self._watch()
 
     def close(self) -> None:
+        self._closed = True
         self._callbacks.clear()
         self._shielded.clear()
         if self in sys.meta_path:
@@ -60,7 +62,7 @@ class ImportWatcher:
         return None
 
     def _watch(self) -> None:
-        if self not in sys.meta_path:
+        if not self._closed and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def _execute(self, loader: Any, module: ModuleType, name: str) -> None:

@@ -54,7 +54,7 @@ class Capture:
         _watch_forks()
         self.key = key or secrets.token_hex(8)
         self.session = session = Session(limit, self.stop)
-        self.device = DeviceTimer(enabled=device_time)
+        self.device = DeviceTimer(session.journal, enabled=device_time)
         self.layers = Layers(session, self.device)
         self.optimizers = Optimizers(session, self.device)
         self.backward = Backward(session, self.layers, self.device)
@@ -74,7 +74,7 @@ class Capture:
         self._facts: dict[str, Any] | None = None
         self._end: tuple[int, clock.Usage | None] | None = None
         self._steps = itertools.count()
-        session.each_step.append(self._note_rank_now_and_then)
+        session.each_step += (self._note_rank_now_and_then, self.device.drain)
         _running[self.key] = self
         self._start = clock.now()
 

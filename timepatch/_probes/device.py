@@ -6,15 +6,16 @@ import collections
 import inspect
 import threading
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
 from timepatch._faults import warn
 from timepatch._probes import private
+from timepatch._recording.journal import Journal
 from timepatch._recording.rows import DEVICE_TIME
 
-_DRAIN_AT = 512
+_BACKLOG = 4096  # pairs of events; as a rule they are read between steps
 
 
 class DeviceClock(Protocol):
@@ -23,8 +24,8 @@ class DeviceClock(Protocol):
     def in_use(self) -> bool:
         """Whether the program has started the accelerator."""
 
-    def current(self) -> str:
-        """The device that work goes to by default."""
+    def current(self) -> str | None:
+        """The device that work goes to by default, if the program has used it."""
 
     def device_of(self, tensor: torch.Tensor) -> str | None:
         """None for a tensor that is not on this kind of device."""
@@ -36,21 +37,26 @@ class DeviceClock(Protocol):
         """An event queued on the device's current stream, or None if none may be."""
 
     def elapsed(self, first: Any, last: Any, device: str, *, wait: bool) -> int | None:
-        """Nanoseconds between two events, which are spent by this. None if they are not due."""
+        """Nanoseconds between two events. None if they are not due."""
+
+    def recycle(self, first: Any, last: Any, device: str) -> None:
+        """These events are no longer needed."""
 
     def waiting_calls(self) -> Iterable[tuple[Any, str]]:
         """Functions that do nothing but wait for the device, as owner and name."""
 
 
 class CudaClock:
-    def __init__(self) -> None:
-        self._spare: dict[str, list[Any]] = collections.defaultdict(list)
+    # Events are reused and never freed: freeing one in a forked worker would abort it.
+    _made: ClassVar[list[Any]] = []
+    _spare: ClassVar[dict[str, list[Any]]] = collections.defaultdict(list)
 
     def in_use(self) -> bool:
         return torch.cuda.is_initialized()  # type: ignore[no-any-return]
 
-    def current(self) -> str:
-        return f"cuda:{torch.cuda.current_device()}"
+    def current(self) -> str | None:
+        index = torch.cuda.current_device()
+        return f"cuda:{index}" if private.has_cuda_context(index) else None
 
     def device_of(self, tensor: torch.Tensor) -> str | None:
         return f"cuda:{tensor.get_device()}" if tensor.is_cuda else None
@@ -63,7 +69,7 @@ class CudaClock:
         if device is None or device.type != "cuda":
             return None
         index: int | None = device.index
-        return self.current() if index is None else f"cuda:{index}"
+        return f"cuda:{torch.cuda.current_device() if index is None else index}"
 
     def mark(self, device: str) -> Any:
         if torch.cuda.is_current_stream_capturing():
@@ -72,6 +78,7 @@ class CudaClock:
             event = self._spare[device].pop()  # an event stays with the device it first ran on
         except IndexError:
             event = torch.cuda.Event(enable_timing=True)
+            self._made.append(event)
         event.record(torch.cuda.current_stream(int(device.partition(":")[2])))
         return event
 
@@ -83,9 +90,10 @@ class CudaClock:
                 inspect.unwrap(type(event).synchronize)(event)  # round our own patch
             elif not event.query():
                 return None
-        nanoseconds = round(first.elapsed_time(last) * 1e6)
+        return int(first.elapsed_time(last) * 1e6)
+
+    def recycle(self, first: Any, last: Any, device: str) -> None:
         self._spare[device] += (first, last)
-        return int(nanoseconds)
 
     def waiting_calls(self) -> Iterable[tuple[Any, str]]:
         owners = (torch.cuda, torch.accelerator, torch.cuda.Stream, torch.cuda.Event)
@@ -98,8 +106,9 @@ make_clock: type[DeviceClock] = CudaClock  # tests put a simulated device here
 class DeviceTimer:
     """Pairs of events, turned into times as the device gets round to them."""
 
-    def __init__(self, *, enabled: bool) -> None:
-        self.clock = make_clock()
+    def __init__(self, journal: Journal, *, enabled: bool) -> None:
+        self._journal, self.clock = journal, make_clock()
+        self._latest: str | None = None
         self.enabled = enabled
         self._pending: collections.deque[tuple[Any, Any, str, int, int]] = collections.deque()
         self._times = bytearray()
@@ -115,12 +124,17 @@ class DeviceTimer:
                 if not in_use:
                     return "cpu" if tensor.is_cpu else str(tensor.device), False
                 if (device := self.clock.device_of(tensor)) is not None:
+                    self._latest = device
                     return device, True
                 elsewhere = elsewhere or str(tensor.device)
         return elsewhere, False
 
+    def default_device(self) -> str | None:
+        """For work that shows us no tensor."""
+        return (self._latest or self.clock.current()) if self.clock.in_use() else None
+
     def begin(self, device: str) -> Any:
-        if not self.enabled:
+        if not self.enabled or self._journal.closed_at is not None:
             return None
         try:
             return self.clock.mark(device)
@@ -133,30 +147,34 @@ class DeviceTimer:
         last = self.begin(device)
         if last is not None:
             self._pending.append((first, last, device, start, threading.get_ident()))
-            if len(self._pending) >= _DRAIN_AT:
-                self._drain(wait=False)
+            if len(self._pending) > _BACKLOG:  # a few at a time, so that no layer pays for all
+                self.drain(most=2)
 
     def times(self) -> bytes:
         """Waits for the device, so it is called only when results are read."""
-        self._drain(wait=True)
+        self.drain(wait=True)
         return bytes(self._times)
 
     def forget(self) -> None:
-        """A forked child must not touch its parent's events, not even to free them."""
-        self.enabled = False
-        self._inherited, self._pending = self._pending, collections.deque()
-        self._draining = threading.Lock()
+        """A forked child must not touch its parent's events."""
+        self.enabled, self._draining = False, threading.Lock()
+        self._pending.clear()
 
-    def _drain(self, *, wait: bool) -> None:
-        if not self._draining.acquire(blocking=wait):
+    def __del__(self) -> None:
+        for first, last, device, *_ in self._pending:
+            self.clock.recycle(first, last, device)
+
+    def drain(self, *, wait: bool = False, most: int | None = None) -> None:
+        if not self._pending or not self._draining.acquire(blocking=wait):
             return
         try:
-            while self._pending:
+            for _ in range(most or len(self._pending)):
                 first, last, device, start, thread = self._pending[0]
                 elapsed = self.clock.elapsed(first, last, device, wait=wait)
                 if elapsed is None:
                     break
                 self._pending.popleft()
+                self.clock.recycle(first, last, device)
                 self._times += DEVICE_TIME.pack(start, thread, elapsed)
         except Exception as error:
             self._give_up(error)

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from timepatch._faults import contained
 from timepatch._patching.functions import FunctionPatch, can_redirect
-from timepatch._patching.identity import IdentityMap
+from timepatch._patching.identity import IdentityMap, reference
 from timepatch._patching.patches import Patch
 from timepatch._probes import private
 from timepatch._probes.device import DeviceTimer
@@ -78,6 +78,7 @@ class Layers:
         self.called: set[int] = set()
         self.compiled: set[int] = set()
         self._first_model: int | None = None
+        self._originals: IdentityMap[Callable[[], Any]] = IdentityMap()
         self._keys = itertools.count()
         self._patch: Patch | None = None
         self._holders: dict[str, _Holder] = {}
@@ -152,8 +153,7 @@ class Layers:
     def _recognise(self, module: Any) -> Layer:
         """A module that we have not seen may be a known one in disguise, or a discovery."""
         if private.is_replica(module):
-            originals = self.known.items()
-            return next((v for k, v in originals if private.is_replica_of(module, k)), UNTIMED)
+            return self.known.get(self._original_of(module)) or UNTIMED
         inner = self.known.get(private.compiled_original(module))
         if inner is not None and inner is not UNTIMED:
             self.known[module] = inner._replace(whole=True)
@@ -164,6 +164,15 @@ class Layers:
             if module not in self.known:
                 self.known[module] = UNTIMED
         return self.known.get(module) or UNTIMED
+
+    def _original_of(self, replica: Any) -> Any:
+        shared = private.shared_with_replicas(replica)
+        if shared not in self._originals:
+            for module, _ in self.known.items():
+                self._originals[private.shared_with_replicas(module)] = reference(module)
+        if shared not in self._originals:
+            self._originals[shared] = lambda: None
+        return self._originals.by_id[id(shared)]()
 
     def _may_be_a_new_layer(self, module: Any) -> bool:
         """Such as a replaced head. One that `forward` makes each time is not worth a search."""

@@ -48,18 +48,19 @@ class Optimizers:
         self.known: IdentityMap[int] = IdentityMap()
         self.discover: Callable[[Any], None] | None = None
         self._first: int | None = None
+        self._stepper: int | None = None
         self._thread = _Thread()
 
     def engage(self) -> None:
         if self in _listeners:
             return
-        if not _listeners:
+        if not _handles:
             _handles.append(register_optimizer_step_pre_hook(_before_step))
             _handles.append(register_optimizer_step_post_hook(_after_step))
         _listeners.append(self)
-        self._session.on_undo(self, self._disengage)
         # The closing hook is skipped after an error, but the step's profiler range still ends.
         self._range = intercept(record_function, "__exit__", self._leave_range, in_place=True)
+        self._session.on_undo(self, self._disengage)
 
     def set(self, target: Any, site: int, *, as_class: bool) -> None:
         self.engage()
@@ -91,7 +92,7 @@ class Optimizers:
         return timed_call
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
-        thread = self._thread
+        thread, self._stepper = self._thread, threading.get_ident()
         # An open step counts only if it is still running: Ctrl-C may have kept it from closing.
         if thread.wrapped or (thread.update is not None and _is_inside(frame, thread.frame)):
             return
@@ -138,8 +139,15 @@ class Optimizers:
     def _disengage(self) -> None:
         self._range.undo()
         _listeners.remove(self)
-        while _handles and not _listeners:
-            _handles.pop().remove()
+        # Another thread may be iterating over the hooks just now; then its next step removes ours.
+        is_elsewhere = self._stepper not in (None, threading.get_ident())
+        if not (is_elsewhere and any(map(private.has_company, _handles))):
+            _remove_idle_hooks()
+
+
+def _remove_idle_hooks() -> None:
+    while _handles and not _listeners:
+        _handles.pop().remove()
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -148,7 +156,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     with contained("time an optimizer"):
         # A recorder may stop inside the closing hook, and only the last hook can be removed
         # while torch is iterating over them.
-        private.last_post_step_hook(_handles[-1])
+        for handle in _handles[1:]:
+            private.move_hook_last(handle)
         for listener in _listeners.copy():
             listener.before_step(optimizer, sys._getframe(1))
 
@@ -159,6 +168,7 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     with contained("time an optimizer"):
         for listener in reversed(_listeners.copy()):
             listener.after_step(sys._getframe(1))
+        _remove_idle_hooks()
 
 
 def _is_inside(frame: FrameType, outer: int) -> bool:

@@ -25,7 +25,7 @@ def estimate(blocks: Iterable[Block]) -> float:
             kinds = np.frombuffer(block.rows, np.int64)[:: ROW.size // 8] & (7 << KIND_SHIFT)
             units += len(kinds) + (_LAYER_COST - 1) * int((kinds == LAYER).sum())
             units += (_NODE_COST - 1) * int((kinds == NODE).sum())
-            units += _REQUEST_COST * sum(type(note) is Request for note in block.notes)
+            units += _REQUEST_COST * sum(type(note) is Request for note in block.noted())
     return units * _plain_call() if units else 0.0
 
 

@@ -36,6 +36,7 @@ NEEDS = {
         "run_backward": "autograd._engine_run_backward",
         "graph_task": "_C._current_graph_task_id",
     },
+    "copies to the device and waits for it": {"parse_to": "_C._nn._parse_to"},
     "backward time per layer": {"next_node_number": "autograd._get_sequence_nr"},
 }
 
@@ -109,10 +110,6 @@ def shut_down(iterator: Any) -> None:
         iterator._shutdown_workers()
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    return _find("utils._pytree.tree_map_only")(torch.Tensor, function, value)
-
-
 def module_scripters() -> list[tuple[Any, str]]:
     """Deeper than `torch.jit.script`, which counts stack frames to find its caller's names."""
     places = (("jit._recursive", "create_script_module"), ("jit._trace", "trace_module"))
@@ -166,16 +163,21 @@ def fires_step_hooks(optimizer: Any) -> bool:
     return is_torch and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
-def is_replica_of(replica: Any, module: Any) -> bool:
+def shared_with_replicas(module: Any) -> Any:
     """DataParallel's copies share their original's table of hooks."""
-    return vars(replica).get("_forward_hooks") is vars(module).get("_forward_hooks", ())
+    return vars(module).get("_forward_hooks")
 
 
 def is_replica(module: Any) -> bool:
     return bool(vars(module).get("_is_replica"))
 
 
-def last_post_step_hook(handle: Any) -> None:
+def has_company(handle: Any) -> bool:
+    """Whether someone else has a hook of the same kind."""
+    return len(handle.hooks_dict_ref()) > 1
+
+
+def move_hook_last(handle: Any) -> None:
     handle.hooks_dict_ref().move_to_end(handle.id)
 
 
@@ -187,6 +189,12 @@ def parsed_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device
     except (TypeError, RuntimeError):  # the call itself will say what is wrong
         return None
     return device
+
+
+def has_cuda_context(index: int) -> bool:
+    """Recording an event on a GPU that has none would make one, of several hundred MB."""
+    has_context = _find("_C._cuda_hasPrimaryContext")
+    return has_context is not None and bool(has_context(index))
 
 
 def gpus_without_initialising() -> int:

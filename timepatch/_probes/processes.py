@@ -102,8 +102,7 @@ class Processes:
             arrived = self.mailbox.collect()
             if arrived:
                 journal.spill()  # at the limit, the loop's own rows come first
-            for block in arrived:
-                journal.add(block)
+                journal.add_all(arrived)
             if journal.truncated:
                 self.mailbox.close()
         self._collected_at = time.monotonic()

@@ -91,7 +91,7 @@ def takes_two_inputs(value: Any) -> bool:
         value = value.forward
     try:
         parameters = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, NameError):  # Python 3.14 evaluates annotations here
         return False
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return sum(parameter.default is parameter.empty for parameter in positional) >= 2

@@ -47,6 +47,8 @@ class Session:
 
     def on_undo(self, key: Hashable, action: Callable[[], object]) -> None:
         self._undo[key] = action
+        if self.stopped:  # by another thread, while this one was still patching
+            self.undo(key)
 
     def undo(self, key: Hashable) -> None:
         action = self._undo.pop(key, None)
@@ -119,9 +121,9 @@ class Session:
         if self.window is not None:
             self.window.feed(note)
 
-    def between_steps(self) -> None:
+    def between_steps(self, *, chores: bool = True) -> None:
         with contained("finish a step"):
-            for action in self.each_step:
+            for action in self.each_step if chores else ():
                 action()
             if self.window is None:
                 return

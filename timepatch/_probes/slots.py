@@ -89,7 +89,7 @@ class Slot:
     def _function(self, original: Function) -> Function:
         wrapper: Any = functools.wraps(original)(self._wrap(original, self.audience))
         # `getfullargspec` and its users do not follow `__wrapped__`.
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, NameError):
             wrapper.__signature__ = inspect.signature(original)
         wrapper.__defaults__ = getattr(original, "__defaults__", None)
         wrapper.__kwdefaults__ = getattr(original, "__kwdefaults__", None)

@@ -32,19 +32,21 @@ class _Thread(threading.local):
 class Transfers:
     def __init__(self, session: Session, device: DeviceTimer) -> None:
         self._session, self._device = session, device
-        self._thread = _Thread()
+        self._thread, self._wanted = _Thread(), False
+        session.each_step.append(self._patch_once_in_use)
 
     def engage(self) -> None:
-        if self._session.first_time(self):
-            self._session.each_step.append(self._patch_once_in_use)
-            self._session.on_undo(
-                (self, "watch"), lambda: self._session.each_step.remove(self._patch_once_in_use)
-            )
+        session = self._session
+        if session.first_time(self) and private.need("copies to the device and waits for it"):
+            self._wanted = True
+            session.on_undo((self, "wanted"), lambda: setattr(self, "_wanted", False))
             self._patch_once_in_use()
 
     def _patch_once_in_use(self) -> None:
         session = self._session
-        if not self._device.clock.in_use() or not session.first_time((self, "patches")):
+        if not (
+            self._wanted and self._device.clock.in_use() and session.first_time((self, "laid"))
+        ):
             return
         session.imports.shield("torch._dynamo")
         for name in (*_COPIES, *_READS):

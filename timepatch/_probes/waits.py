@@ -118,4 +118,5 @@ class Waits:
             self._session.mark(end)
         else:
             self._session.journal.note(end)
-        self._session.between_steps()
+        # This may be a finalizer, which runs at any moment and swallows Ctrl-C.
+        self._session.between_steps(chores=False)

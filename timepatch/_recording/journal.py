@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -95,6 +96,15 @@ class Journal:
             self._kept += len(block.rows) // ROW.size
             self._make_room()
 
+    def add_all(self, blocks: list[Block]) -> None:
+        """Workers send a block for each batch. Joined up, they take far less room."""
+        senders: dict[tuple[int, int], list[Block]] = {}
+        for block in blocks:
+            senders.setdefault((block.pid, block.born), []).append(block)
+        fits = sum(len(block.rows) for block in blocks) <= (self.limit - self._kept) * ROW.size
+        for block in map(_joined, senders.values()) if fits else blocks:
+            self.add(block)
+
     def blocks(self) -> list[Block]:
         self._seal()
         return self._blocks.copy()
@@ -132,7 +142,11 @@ class Journal:
             rows, notes = bytes(self.rows), self._notes.copy()
             del self.rows[: len(rows)], self._notes[: len(notes)]
             if self.closed_at is None and (rows or notes):
-                self.add(Block(os.getpid(), self._born, None, rows, notes, tuple(self._words)))
+                self.add(
+                    Block(
+                        os.getpid(), self._born, None, rows, pickle.dumps(notes), tuple(self._words)
+                    )
+                )
 
     def _make_room(self) -> None:
         self.room = min(_BLOCK_ROWS, self.limit - self._kept) * ROW.size
@@ -144,3 +158,13 @@ class Journal:
                 f"recording stopped at max_events={self.limit:,}; the program goes on. "
                 "Raise max_events, or time less with `depth` or `steps`"
             )
+
+
+def _joined(blocks: list[Block]) -> Block:
+    """One process's blocks. Its words and sites only grow, so one has them all."""
+    notes = [note for block in blocks for note in block.noted()]
+    return max(reversed(blocks), key=lambda block: len(block.words) + len(block.sites))._replace(
+        worker=next((block.worker for block in blocks if block.worker is not None), None),
+        rows=b"".join(block.rows for block in blocks),
+        notes=pickle.dumps(notes),
+    )

@@ -72,7 +72,7 @@ class Mailbox:
         self._manager = manager
         self._process: subprocess.Popen[bytes] | None = None
         self._line: Line | None = None
-        self._closed = False
+        self._closed = self._collecting = False
         self._lock = threading.RLock()
         self.failure: str | None = None
 
@@ -88,15 +88,20 @@ class Mailbox:
 
     def collect(self) -> list[Block]:
         with self._lock:
-            if self._line is None:
+            line = self._line
+            if line is None or self._collecting:  # a finalizer may call us from inside this call
                 return []
             try:
-                letters = self._line.call("__getitem__", slice(None))
+                self._collecting = True
+                letters = line.call("__getitem__", slice(None))
                 if letters:
-                    self._line.call("__delitem__", slice(len(letters)))
+                    line.call("__delitem__", slice(len(letters)))
             except ConnectionError:
-                self._give_up("has died or does not answer")
+                if not self._closed:
+                    self._give_up("has died or does not answer")
                 return []
+            finally:
+                self._collecting = False
         return [block for letter in letters for block in pickle.loads(letter)]
 
     def close(self) -> None:
@@ -170,22 +175,26 @@ class Mailbox:
 
 
 def _connect(address: Address) -> Any:
-    if sys.platform == "win32":
-        return connection.Client(address.location, authkey=address.key)
-    family = socket.AF_INET if isinstance(address.location, tuple) else socket.AF_UNIX
-    with socket.socket(family) as plain:
-        plain.setblocking(True)
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            plain.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE, 0))
-        plain.connect(address.location)
-        opened: Any = connection.Connection(plain.detach())
+    opened = connection.Client(address.location) if sys.platform == "win32" else _socket(address)
     try:
+        if not opened.poll(PATIENCE):
+            raise TimeoutError("the manager does not answer")
         connection.answer_challenge(opened, address.key)
         connection.deliver_challenge(opened, address.key)
     except BaseException:
         opened.close()
         raise
     return opened
+
+
+def _socket(address: Address) -> Any:
+    family = socket.AF_INET if isinstance(address.location, tuple) else socket.AF_UNIX
+    with socket.socket(family) as plain:
+        plain.setblocking(True)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            plain.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE, 0))
+        plain.connect(address.location)
+        return connection.Connection(plain.detach())
 
 
 def _command(address: Address, method: str, *args: Any) -> Any:

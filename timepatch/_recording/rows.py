@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import pickle
 import struct
 from typing import Any, NamedTuple
 
@@ -127,9 +128,13 @@ class Block(NamedTuple):
     born: int  # tells apart two processes that were given the same id
     worker: int | None  # its id, if it is a DataLoader worker
     rows: bytes
-    notes: list[Note]
+    notes: bytes  # a pickled list, which is a fifth of the size
     words: tuple[str, ...]  # device and error names, which rows refer to by position
     sites: tuple[Site, ...] = ()  # those that a child made itself
+
+    def noted(self) -> list[Note]:
+        notes: list[Note] = pickle.loads(self.notes)
+        return notes
 
 
 class Snapshot(NamedTuple):

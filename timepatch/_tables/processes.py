@@ -97,7 +97,7 @@ class Run:
         self.sites += own
         notes: dict[type, list[Note]] = defaultdict(list)
         for block in blocks:
-            for note in block.notes:
+            for note in block.noted():
                 notes[type(note)].append(note)
         for source in notes[Pass]:
             assert isinstance(source, Pass)

@@ -117,7 +117,8 @@ def _sets_batch_state(functions: Iterable[Any]) -> bool:
 
 def _on_learner(instruction: dis.Instruction) -> bool:
     """`self.loss = ...` is the callback's own note; `self.learn.loss = ...` changes the batch."""
-    return bool(instruction.argval != "self")
+    loaded = instruction.argval  # two names at once, since Python 3.13
+    return bool((loaded[-1] if isinstance(loaded, tuple) and loaded else loaded) != "self")
 
 
 def _code_in(values: Any) -> Iterator[CodeType]:

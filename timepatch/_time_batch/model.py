@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from timepatch._frameworks import fastai
-from timepatch._probes import parts, private
+from timepatch._probes import parts
 from timepatch._probes.instruments import Instruments
 from timepatch._probes.wrappers import Audience, timed
 from timepatch._profile import start
@@ -127,7 +127,11 @@ def _mover(model: torch.nn.Module) -> Callable[[Any], Any]:
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
 
     def move(batch: Any) -> Any:
-        return batch if first is None else private.map_tensors(lambda t: t.to(first.device), batch)
+        if isinstance(batch, torch.Tensor):
+            return batch if first is None else batch.to(first.device)
+        if type(batch) in (list, tuple):
+            return type(batch)(map(move, batch))
+        return {key: move(item) for key, item in batch.items()} if type(batch) is dict else batch
 
     return move
 

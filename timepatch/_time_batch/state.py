@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import random
 import sys
 import sysconfig
@@ -22,7 +23,7 @@ from timepatch._patching.interrupts import uninterrupted
 from timepatch._probes import parts, private, roles
 
 _TRAINING = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
 _STATEFUL_LIBRARIES = {"fastai", "fastcore", "fasttransform", "accelerate"}
 _DATA = ("dataset", "data_source", "_iterator")
 _LONGEST_WALK = 100_000
@@ -178,8 +179,9 @@ def _is_stateful(value: Any) -> bool:
         return True
     # The user's own classes too, such as a sampler or a callback's helper.
     home = type(value).__module__
-    file = getattr(sys.modules.get(home), "__file__", None)
-    is_users = home == "__main__" or (file is not None and not file.startswith(_INSTALLED))
+    file = os.path.normcase(getattr(sys.modules.get(home), "__file__", None) or "")
+    is_installed = file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file
+    is_users = home == "__main__" or (bool(file) and not is_installed)
     return is_users and not home.startswith("timepatch.") and not roles.is_dataset(value)
 
 
