@@ -4,9 +4,12 @@ python benchmarks/overhead.py [call] [worker] [mlp] [resnet] [stopped] [memory] 
 """
 
 import contextlib
+import functools
 import gc
 import multiprocessing
+import os
 import platform
+import random
 import statistics
 import sys
 import tempfile
@@ -28,10 +31,10 @@ import resnet18
 
 
 def take_turns(contenders, rounds):
-    """Each contender's result in each round. The order reverses from round to round."""
-    results = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
+    """Each contender's result in each round. They run in a new order each time."""
+    results, order = {name: [] for name in contenders}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
             results[name].append(contenders[name]())
     return results
 
@@ -183,7 +186,7 @@ def worker():
                 plain, lambda: timepatch.time_method(plain, "__getitem__")
             ),
         }
-        costs = added(take_turns(contenders, 11), "untimed")
+        costs = added(take_turns(contenders, 21), "untimed")
     for name, times in costs.items():
         show(name, microseconds(times))
     show("timepatch / append", ratio(costs, "timepatch", "manager.list().append"), 1 / 15)
@@ -220,7 +223,7 @@ def mlp():
         "timepatch at depth=0": lambda: per_step(lambda: timepatch.profile(*targets, depth=0)),
         "torch.profiler": lambda: per_step(torch.profiler.profile, steps=10),
     }
-    results = take_turns(contenders, 31)
+    results = take_turns(contenders, 61)
     show("untimed", microseconds(results["untimed"]))
     show("torch.profiler / untimed", ratio(results, "torch.profiler", "untimed"))
     show("timepatch / untimed", ratio(results, "timepatch", "untimed"), 1.35)
@@ -245,35 +248,37 @@ def resnet():
             return (stamps[-1] - stamps[1]) / (len(stamps) - 2)
 
         timed = lambda: per_step(lambda: timepatch.profile(*job))  # noqa: E731
-        results = take_turns({"untimed": per_step, "timepatch": timed, "again": per_step}, 11)
+        results = take_turns({"untimed": per_step, "timepatch": timed, "again": per_step}, 21)
     show("untimed", microseconds(results["untimed"]))
     show("untimed again / untimed (the noise)", ratio(results, "again", "untimed"))
     show("timepatch / untimed", ratio(results, "timepatch", "untimed"), 1.02)
 
 
-def in_a_fresh_process(timed_before):
+def serve_steps(requests, timed_before):
+    """All such processes share a core, since a shared machine's cores differ in speed."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
-    per_step, targets = toy_job()
+    per_step, _ = toy_job()
     per_step(timepatch.profile if timed_before else contextlib.nullcontext)
-    per_step((lambda: timepatch.profile(*targets)) if timed_before else contextlib.nullcontext)
-    return min(per_step() for _ in range(5))
+    while requests.recv():
+        requests.send(per_step(steps=10))
 
 
 def stopped():
     """The toy MLP after stop(), against a process in which nothing was ever timed"""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "pandas", "torch._dynamo"])
+    context, lines = multiprocessing.get_context("spawn"), {}
+    for name in ("never", "again", "stopped"):
+        lines[name], theirs = context.Pipe()
+        context.Process(target=serve_steps, args=(theirs, name == "stopped"), daemon=True).start()
 
-    def run(timed_before):
-        with context.Pool(1) as pool:
-            return pool.apply(in_a_fresh_process, [timed_before])
+    def ask(line):
+        line.send(True)
+        return line.recv()
 
-    contenders = {
-        "never": lambda: run(False),
-        "again": lambda: run(False),
-        "stopped": lambda: run(True),
-    }
-    results = take_turns(contenders, 11)
+    results = take_turns({name: functools.partial(ask, lines[name]) for name in lines}, 201)
+    for line in lines.values():
+        line.send(False)
     show("never again / never (the noise)", ratio(results, "again", "never"))
     show("after stop() / never", ratio(results, "stopped", "never"), 1.03)
 

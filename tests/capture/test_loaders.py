@@ -419,3 +419,12 @@ def test_transforms_are_found_on_the_class_with_parameters_and_by_index():
     with profile(loader := DataLoader(Held(2, transform=planted.Slow()))) as recorder:
         list(loader)
     assert counts(recorder, stage="transform") == {"Choosy": 2, "neg": 2, "Slow": 2}
+
+
+def test_a_loader_that_is_made_anew_each_epoch_stays_one_loader():
+    dataset = Numbers(4)
+    with profile() as recorder:
+        for batch_size in (2, 2, 4):
+            list(DataLoader(dataset, batch_size))
+    passes = recorder.batches()[["loader", "epoch"]].drop_duplicates().to_numpy().tolist()
+    assert passes == [["DataLoader", 0], ["DataLoader", 1], ["DataLoader#2", 0]]

@@ -1,5 +1,6 @@
 """Real runs of Lightning, Transformers and Accelerate."""
 
+import re
 import time
 
 import accelerate
@@ -64,6 +65,10 @@ def test_lightning_gives_the_optimizer_only_its_own_time(fake, tmp_path, target)
     )
     if target != "module":
         assert rows(recorder, stage="optimizer")["self_time"].tolist() == exactly([5] * 6)
+        assert steps["loader"].tolist() == (["train"] * 3 + ["valid"]) * 2
+        assert re.search(r"SlowSGD.step +optimizer +5.00 s", str(recorder))
+        faster = recorder.what_if(scale={"SlowSGD.step": 0})
+        assert faster.step_time == pytest.approx(31, rel=0.01)
 
 
 def test_lightnings_read_ahead_batch_is_not_consumed(fake, tmp_path):

@@ -26,6 +26,14 @@ class Calls:
         self._stage_byte = self.stage.astype(np.int8)
         self.in_worker: Flags = ~np.isnan(table["worker"])
         self.parent = positions(table["id"], table["parent"])
+        self._lift_closures()
+
+    def _lift_closures(self) -> None:
+        """Forward and backward may run inside an optimizer's step, but are not its cost."""
+        is_update = self.in_stage("optimizer")
+        inside = np.flatnonzero(np.append(is_update, False)[self.parent] & ~self.in_stage("sync"))
+        self._ran_in = self.parent.copy() if len(inside) else self.parent
+        self.parent[inside] = self.parent[self.parent[inside]]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -49,12 +57,7 @@ class Calls:
     @cached_property
     def levels(self) -> list[Integers]:
         """The calls at each depth, outermost first."""
-        depth, above = (self.parent >= 0).astype(np.int64), self.parent.copy()
-        for _ in range(len(self).bit_length()):  # each pass doubles the distance climbed
-            climbing = np.flatnonzero(above >= 0)
-            depth[climbing] += depth[above[climbing]]
-            above[climbing] = above[above[climbing]]
-        return list(groups(depth.astype(np.min_scalar_type(depth.max(initial=0)))).values())
+        return _levels(self.parent)
 
     def with_children(self, chosen: Flags) -> Flags:
         chosen = chosen.copy()
@@ -87,10 +90,10 @@ class Calls:
             return self.table["device_time"]
         whole = np.where(self.in_stage("sync"), np.nan, self.table["device_time"])
         inner, carried = np.zeros(len(self)), np.nan_to_num(whole)
-        for rows in reversed(self.levels[1:]):
+        for rows in reversed(_levels(self._ran_in)[1:]):
             # A call with no device time of its own passes its children's on up.
             carried[rows] = np.where(np.isnan(whole[rows]), inner[rows], carried[rows])
-            np.add.at(inner, self.parent[rows], carried[rows])
+            np.add.at(inner, self._ran_in[rows], carried[rows])
         return np.maximum(whole - inner, 0.0)
 
     @cached_property
@@ -116,3 +119,12 @@ class Calls:
         """Self time, with an accelerator's work charged to the call that queued it."""
         on_host = np.nan_to_num(self.table["self_time"]) - self.blocked
         return np.where(np.isnan(self.device_self), on_host, self.device_self)
+
+
+def _levels(parent: Integers) -> list[Integers]:
+    depth, above = (parent >= 0).astype(np.int64), parent.copy()
+    for _ in range(len(parent).bit_length()):  # each pass doubles the distance climbed
+        climbing = np.flatnonzero(above >= 0)
+        depth[climbing] += depth[above[climbing]]
+        above[climbing] = above[above[climbing]]
+    return list(groups(depth.astype(np.min_scalar_type(depth.max(initial=0)))).values())

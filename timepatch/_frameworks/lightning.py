@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from timepatch._faults import contained
 from timepatch._frameworks.imported import is_a
 from timepatch._patching.identity import IdentityMap
@@ -16,6 +18,7 @@ from timepatch._probes.taps import Scope
 Function = Callable[..., Any]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LOADER_NAMES = {"sanity_check": "valid", "validate": "valid"}
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 # Lightning counts its batches, so it leaves a loop without exhausting the loader.
 _AFTER_A_LOOP = (
@@ -38,6 +41,7 @@ def follow(instruments: Instruments) -> None:
     follower, session = _Follower(instruments), instruments.session
     for package in _PACKAGES:
         session.when_imported(f"{package}.trainer.call", follower.patch_hooks)
+        session.when_imported(f"{package}.loops.utilities", follower.patch_choice_of_fetcher)
         session.when_imported(f"{package}.loops.fetchers", follower.patch_fetcher)
         session.when_imported(f"{package}.loops.optimization.automatic", follower.patch_closure)
 
@@ -46,10 +50,14 @@ class _Follower:
     def __init__(self, instruments: Instruments) -> None:
         self._instruments, self._session = instruments, instruments.session
         self._readers: IdentityMap[Reader] = IdentityMap()
+        self._purposes: IdentityMap[str] = IdentityMap()
         self._closures: list[type] = []
 
     def patch_hooks(self, module: Any) -> None:
         self._session.intercept(module, "_call_callback_hooks", self._hook)
+
+    def patch_choice_of_fetcher(self, module: Any) -> None:
+        self._session.intercept(module, "_select_data_fetcher", self._note_purpose)
 
     def patch_fetcher(self, module: Any) -> None:
         self._session.intercept(module._PrefetchDataFetcher, "__iter__", self._begin)
@@ -81,8 +89,22 @@ class _Follower:
         for closure in self._closures:
             instruments.method(closure, "__call__", "Closure.__call__", "call", Scope.CLASS)
 
+    def _note_purpose(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        fetcher = original(*args, **kwargs)
+        with contained("follow Lightning"):
+            self._purposes[fetcher] = _LOADER_NAMES.get(args[1].value, args[1].value)
+        return fetcher
+
+    def _name_loaders(self, fetcher: Any) -> None:
+        """By first use, the sanity check would make validation the first loader."""
+        for loader in fetcher.combined_loader.flattened:
+            if self._instruments.discovering and isinstance(loader, DataLoader):
+                self._instruments.loader(loader, self._purposes.get(fetcher))
+
     def _begin(self, original: Function, fetcher: Any) -> Any:
         """With no length to count up to, the fetcher reads ahead to learn which batch is last."""
+        with contained("follow Lightning"):
+            self._name_loaders(fetcher)
         if (earlier := self._readers.get(fetcher)) is not None:
             earlier.close()
         reader = Reader(self._instruments.capture.waits)

@@ -38,7 +38,7 @@ class _Thread(threading.local):
 class Fetching:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.worker_job: Job | None = None
+        self._worker_job: Job | None = None
         self._thread = _Thread()
 
     def engage(self) -> None:
@@ -47,6 +47,12 @@ class Fetching:
         if (names := private.need("the loading of each batch")) is not None:
             self._session.intercept(names.MapFetcher, "fetch", self._fetch)
             self._session.intercept(names.IterableFetcher, "fetch", self._fetch)
+
+    def work_on(self, job: Job | None) -> None:
+        """This process is a worker, and loads batches for this pass from now on."""
+        self._worker_job = job
+        if job is not None:
+            self._session.on_undo((self, "statistics"), clock.keep_statistics_open())
 
     def expect(self, job: Job | None, task: int = -1) -> None:
         """This thread is about to load a batch itself."""
@@ -71,7 +77,7 @@ class Fetching:
 
     def _fetch(self, original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
         thread = self._thread
-        job = self.worker_job or thread.job
+        job = self._worker_job or thread.job
         if job is None or thread.fetching:
             return original(fetcher, index)
         collate, collated = fetcher.collate_fn, list[int]()
@@ -89,10 +95,12 @@ class Fetching:
             with contained("record a batch"):
                 spent = clock.spent(usage, clock.usage())
                 samples = _samples(job, fetcher, index, collated, batch) if made_batch else None
-                tensors, size = _contents(batch) if self.worker_job and made_batch else (None, None)
+                tensors, size = (
+                    _contents(batch) if self._worker_job and made_batch else (None, None)
+                )
                 where = (job.pass_key, thread.task, start, end, threading.get_ident())
                 fetch = Fetch(*where, made_batch, samples, tensors, size, spent)
-                if self.worker_job:
+                if self._worker_job:
                     thread.unsent = fetch
                 else:
                     self._session.journal.note(fetch)

@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from timepatch._patching.identity import IdentityMap
+from torch.utils.data import Dataset
+
+from timepatch._patching.identity import IdentityMap, reference
+from timepatch._probes import parts
 from timepatch._probes.fetching import Job
 from timepatch._probes.loader_facts import LoaderFacts, batches_per_epoch, torch_facts
 from timepatch._probes.session import Session
@@ -51,18 +54,25 @@ class Loaders:
         self.translators: list[Callable[[Any], LoaderFacts | None]] = []
         self.before_pass: list[Callable[[Any], None]] = []
         self.thread = _Thread()
+        self._readers: IdentityMap[tuple[Callable[[], Any], list[Any], Loader]] = IdentityMap()
         self._keys = itertools.count()
 
     def register(self, loader: Any, name: str | None = None) -> Loader:
-        known, sites = self.known.get(loader), self._session.sites
+        known = self.known.get(loader) or (None if name else self._predecessor(loader))
         if known is None:
             kind = type(loader).__name__
-            given = sites.name(name or kind, loader, "loader")
+            given = self._session.sites.name(name or kind, loader, "loader")
             wait = given if name else f"{kind}.__next__{given.removeprefix(kind)}"
-            known = self.known[loader] = Loader(
-                self._session.add_site(Site(wait, "wait", given)), given
-            )
+            known = Loader(self._session.add_site(Site(wait, "wait", given)), given)
+        self.known[loader] = known
+        if (dataset := _dataset_of(loader)) is not None:
+            self._readers[dataset] = reference(loader), _recipe(loader), known
         return known
+
+    def _predecessor(self, loader: Any) -> Loader | None:
+        """A loader that is made anew each epoch, just as before, is one loader to its user."""
+        earlier, recipe, known = self._readers.get(_dataset_of(loader)) or (None, None, None)
+        return known if earlier and earlier() is None and recipe == _recipe(loader) else None
 
     def is_watched(self, loader: Loader) -> bool:
         """Any other loader counts only if something timed runs inside it."""
@@ -95,3 +105,14 @@ class Loaders:
         self._session.journal.note(
             Pass(current.job.pass_key, loader.site, *when, current.workers, fresh, gapped)
         )
+
+
+def _dataset_of(loader: Any) -> Any:
+    dataset = parts.attributes(loader).get("dataset")
+    return dataset if isinstance(dataset, Dataset) else None
+
+
+def _recipe(loader: Any) -> list[Any]:
+    held = parts.attributes(loader)
+    settings = [held.get(name) for name in ("batch_size", "num_workers", "prefetch_factor")]
+    return [type(loader), type(held.get("sampler")), id(held.get("collate_fn")), *settings]

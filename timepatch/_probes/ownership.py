@@ -21,7 +21,6 @@ NO_OWNER = -1
 WORD_BITS = 14
 WORD_MASK = (1 << WORD_BITS) - 1
 
-_ACCUMULATOR = 2**64 - 1  # the number of every node that adds into a parameter's `.grad`
 _LONGEST_LOG = 200_000
 
 
@@ -80,22 +79,21 @@ class Ownership:
     def walk(self, roots: Iterable[Any], tape: Tape) -> Graph:
         """Every node that a backward pass from `roots` can reach."""
         found = {root: root._sequence_nr() for root in roots if root is not None}
-        pending, descends = list(found), True
-        while pending:
-            node = pending.pop()
+        pending, descends, ends = list(found), True, private.GRAPH_ENDS
+        for node in pending:
             own = found[node]
             for following, _ in node.next_functions:
-                if following is not None and (number := following._sequence_nr()) != _ACCUMULATOR:
-                    if number >= own:
-                        descends = False
-                    if following not in found:
-                        found[following] = number
-                        pending.append(following)
+                if type(following) in ends:
+                    continue
+                if following not in found:
+                    found[following] = following._sequence_nr()
+                    pending.append(following)
+                if found[following] >= own:
+                    descends = False
         nodes = sorted(found, key=found.__getitem__, reverse=True)
-        numbers, owners = tape.numbers, tape.owners
-        # Most of the log is older than this graph.
-        first = bisect_right(numbers, found[nodes[-1]]) if nodes else 0
-        owned = [owners[bisect_right(numbers, found[node], first) - 1] for node in nodes]
+        first = bisect_right(tape.numbers, found[nodes[-1]]) if nodes else 0  # the rest is older
+        numbers, owners = tape.numbers[first:].tolist(), tape.owners[first - 1 :].tolist()
+        owned = [owners[bisect_right(numbers, found[node])] for node in nodes]
         if self.has_labels:
             owned = [n.metadata.get(self._label, o) for n, o in zip(nodes, owned, strict=True)]
         one_thread = descends and not self.has_labels and len(set(found.values())) == len(found)

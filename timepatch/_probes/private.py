@@ -59,6 +59,9 @@ def _find(path: str) -> Any:
     return found
 
 
+# What an edge of the graph leads to when it leads to no further work of a layer's.
+GRAPH_ENDS = frozenset({type(None), _find("_C._functions.AccumulateGrad")})
+
 _compilation = _find("_guards.CompileContext.try_get") or (lambda: None)
 
 

@@ -208,7 +208,7 @@ class Processes:
         self._loaders.thread.starting = None
         if address is None or not started_by_us:
             return False
-        self._fetching.worker_job = job
+        self._fetching.work_on(job)
         self.report_to(address, self._owner)
         return True
 
@@ -231,7 +231,7 @@ class Processes:
             session.intercept(connection, "send", self._flush_before)
 
     def follow_briefing(self, briefing: Briefing) -> None:
-        self._fetching.worker_job = briefing.job
+        self._fetching.work_on(briefing.job)
         for name, spec in briefing.by_name:
             with contextlib.suppress(Exception):  # what does not exist here can't be called here
                 target = pickle.loads(name)
@@ -244,10 +244,10 @@ class Processes:
                 self._taps.add(parts.follow(worker and worker.dataset, path), spec)
 
     def flush(self) -> None:
-        journal, worker = self._session.journal, get_worker_info()
-        blocks, sites = journal.take(), tuple(self._session.child_sites)
+        blocks = self._session.journal.take()
         if self._line is None or not blocks:
             return
+        worker, sites = get_worker_info(), tuple(self._session.child_sites)
         try:
             sender: dict[str, Any] = {"worker": worker and worker.id, "sites": sites}
             self._line.post([block._replace(**sender) for block in blocks])

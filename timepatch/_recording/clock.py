@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
+import threading
 import time
 from collections.abc import Callable
 
@@ -13,6 +16,7 @@ now: Callable[[], int] = time.perf_counter_ns
 Usage = tuple[int, int, int | None]
 
 _STATISTICS = "/proc/thread-self/schedstat"
+_open: dict[int, int] = {}  # descriptors, by thread
 
 
 def usage() -> Usage:
@@ -24,13 +28,23 @@ def spent(before: Usage, after: Usage) -> Usage:
     return after[0] - before[0], after[1] - before[1], waited
 
 
+def keep_statistics_open() -> Callable[[], None]:
+    """Spares a worker two `open`s a batch. Returns what closes the file again."""
+    thread = threading.get_ident()
+    with contextlib.suppress(OSError):
+        if thread not in _open:
+            _open[thread] = os.open(_STATISTICS, os.O_RDONLY)
+    return lambda: os.close(_open.pop(thread)) if thread in _open else None
+
+
 def _runqueue_wait() -> int | None:
     try:
-        descriptor = os.open(_STATISTICS, os.O_RDONLY)
-        try:
-            on_core, waiting, _ = map(int, os.read(descriptor, 96).split())
-        finally:
-            os.close(descriptor)
+        if (descriptor := _open.get(threading.get_ident())) is not None:
+            text = os.pread(descriptor, 96, 0)
+        else:
+            with io.FileIO(_STATISTICS) as file:
+                text = file.read(96)
+        on_core, waiting, _ = map(int, text.split())
     except (OSError, ValueError):  # not Linux
         return None
     return waiting if on_core else None  # all zeros where the kernel keeps no statistics
