@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 nbformat = pytest.importorskip("nbformat")
-kernels = pytest.importorskip("kernels", exc_type=ModuleNotFoundError)
+kernel = pytest.importorskip("notebook_kernel", exc_type=ModuleNotFoundError)
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -55,8 +55,8 @@ untimed = state()
 
 def run_cells(folder, *sources):
     cells = [nbformat.v4.new_code_cell(source.strip()) for source in (SET_UP, *sources)]
-    notebook = kernels.execute(nbformat.v4.new_notebook(cells=cells), folder, allow_errors=True)
-    assert kernels.errors(notebook.cells[0]) == []
+    notebook = kernel.execute(nbformat.v4.new_notebook(cells=cells), folder, allow_errors=True)
+    assert kernel.errors(notebook.cells[0]) == []
     return notebook.cells[1:]
 
 
@@ -71,12 +71,12 @@ def run_cells(folder, *sources):
 def test_the_notebook_runs(tmp_path, name, needs, expected):
     if importlib.util.find_spec(needs) is None:
         pytest.skip(f"needs {needs}")
-    notebook = kernels.execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4), tmp_path)
+    notebook = kernel.execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4), tmp_path)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert any(expected in text for cell in cells for text in kernels.shown(cell))
+    assert any(expected in text for cell in cells for text in kernel.shown(cell))
     for cell in cells:
-        assert "TimepatchWarning" not in kernels.printed(cell, "stderr")
-        assert len(kernels.shown(cell, "image/png")) == cell.source.count(".plot(")
+        assert "TimepatchWarning" not in kernel.printed(cell, "stderr")
+        assert len(kernel.shown(cell, "image/png")) == cell.source.count(".plot(")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -94,13 +94,13 @@ print(counts[0] == counts[1], counts[1]["Numbers.__getitem__"], len(interrupted.
 print(state() == untimed)
         """,
     )
-    assert kernels.errors(interrupted) == ["KeyboardInterrupt"]
-    assert kernels.errors(failed) == ["ZeroDivisionError"]
-    assert kernels.errors(again) == []
+    assert kernel.errors(interrupted) == ["KeyboardInterrupt"]
+    assert kernel.errors(failed) == ["ZeroDivisionError"]
+    assert kernel.errors(again) == []
     for cell in (first, interrupted, failed, reloaded):
-        (report,) = kernels.shown(cell, "text/html")
+        (report,) = kernel.shown(cell, "text/html")
         assert "Net" in report
-    assert kernels.printed(check) == "True 8 3\nTrue\n", check.outputs
+    assert kernel.printed(check) == "True 8 3\nTrue\n", check.outputs
 
 
 def test_a_timed_cell_behaves_as_a_cell(tmp_path):
@@ -113,10 +113,10 @@ def test_a_timed_cell_behaves_as_a_cell(tmp_path):
         "%%timepatch 2fast\nprint('ran')",
         "print(folder == os.getcwd(), run.steps()['step'].tolist(), state() == untimed)",
     )
-    assert kernels.shown(valued)[-1] == "42"
-    assert "42" not in kernels.shown(silenced)
-    assert kernels.errors(windowed) == []
-    assert kernels.errors(broken) == ["SyntaxError"]
-    assert "'2fast' cannot be the name" in kernels.printed(misnamed, "stderr")
-    assert kernels.printed(misnamed) == ""
-    assert kernels.printed(check) == "True [1, 2] True\n"
+    assert kernel.shown(valued)[-1] == "42"
+    assert "42" not in kernel.shown(silenced)
+    assert kernel.errors(windowed) == []
+    assert kernel.errors(broken) == ["SyntaxError"]
+    assert "'2fast' cannot be the name" in kernel.printed(misnamed, "stderr")
+    assert kernel.printed(misnamed) == ""
+    assert kernel.printed(check) == "True [1, 2] True\n"

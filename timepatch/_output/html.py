@@ -17,7 +17,7 @@ from timepatch._analysis.diagnosis import diagnose
 from timepatch._analysis.tree import Node
 from timepatch._output import folding, plots
 from timepatch._output.atomic import check_writable, replacing
-from timepatch._output.page import printable
+from timepatch._output.page import templates
 from timepatch._output.paths import GivenPath, destination
 from timepatch._recording.stages import STAGES
 from timepatch._tables.schema import Recording
@@ -73,14 +73,7 @@ def _render(recording: Recording) -> str:
 
 
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("timepatch._output", "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
+    environment = templates()
     environment.filters.update(
         seconds=_seconds, percent=units.percent, figure=units.figure, counted=units.count
     )

@@ -129,14 +129,18 @@ def _grid(grid: Grid, bars: bool) -> Table:
     return table
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    """Whatever is put into a page is escaped, and has its control characters shown."""
+    return jinja2.Environment(
         loader=jinja2.PackageLoader("timepatch._output", "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    return environment.get_template("notebook.html")
+
+
+@cache
+def _template() -> jinja2.Template:
+    return templates().get_template("notebook.html")
