@@ -16,7 +16,7 @@ from timepatch._patching import functions, patches
 from timepatch._probes import capture
 
 CYCLES, STEPS = 1000, 100_000
-SLACK = 8e6  # bytes; the allocator's own drift
+SLACK = 4e6  # bytes; the allocator's own drift
 
 
 class Samples(Dataset):
@@ -45,6 +45,12 @@ def train(model, loader, optimizer, loss_fn):
         yield step
 
 
+def own_memory(process):
+    """Without the pages of libraries, which the system may drop and so hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def holdings():
     gc.collect()
     me = psutil.Process()
@@ -55,8 +61,8 @@ def holdings():
         "processes": len(children),
         "Python objects": len(gc.get_objects()),
         "patches": len(patches._laid) + len(functions.destinations) + len(capture._running),
-        "bytes": me.memory_info().rss,
-        "children's bytes": sum(child.memory_full_info().uss for child in children),
+        "bytes": own_memory(me),
+        "children's bytes": sum(map(own_memory, children)),
     }
 
 
