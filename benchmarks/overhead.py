@@ -424,6 +424,7 @@ def accuracy():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch.profiler logs each start and stop
     benchmarks = [call, worker, mlp, resnet, stopped, memory, tables, accuracy]
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {platform.machine()}")
     for benchmark in benchmarks:

@@ -16,7 +16,10 @@ from timepatch._patching import functions, patches
 from timepatch._probes import capture
 
 CYCLES, STEPS = 1000, 100_000
-SLACK = 4e6  # bytes; the allocator's own drift
+SLACK = 2e6  # bytes; the allocator's own drift
+COLLECT_EVERY = (
+    20  # cycles; by itself Python lets garbage lie for hundreds, which looks like a leak
+)
 
 
 class Samples(Dataset):
@@ -30,9 +33,22 @@ class Samples(Dataset):
         return float(index % 7)
 
 
-def make_job(length, **options):
+class TidySamples(Samples):
+    """Collects garbage in the worker that reads it."""
+
+    epochs = 0
+
+    def __getitem__(self, index):
+        if index == 0:
+            self.epochs += 1
+            if self.epochs % COLLECT_EVERY == 0:
+                gc.collect()
+        return super().__getitem__(index)
+
+
+def make_job(samples, **options):
     model = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1))
-    loader = DataLoader(Samples(length), 2, collate_fn=list, **options)
+    loader = DataLoader(samples, 2, collate_fn=list, **options)
     return model, loader, torch.optim.SGD(model.parameters(), 1e-4), nn.MSELoss()
 
 
@@ -79,9 +95,11 @@ def judge(title, before, after, rows_kept=0):
 
 def cycles():
     """Each one starts a manager, and patches and releases a worker that lives through them all."""
-    job = make_job(4, num_workers=1, persistent_workers=True)
+    job = make_job(TidySamples(4), num_workers=1, persistent_workers=True)
     list(job[1])
-    for cycle in range(-20, CYCLES):
+    for cycle in range(-5 * COLLECT_EVERY, CYCLES):
+        if cycle % COLLECT_EVERY == 0:
+            gc.collect()
         if cycle == 0:
             before = holdings()
         with timepatch.profile(*job * (cycle % 2)) as recorder:
@@ -92,7 +110,7 @@ def cycles():
 
 def long_run():
     warm_up = 10_000
-    job = make_job(2 * (warm_up + STEPS + 10), num_workers=2)
+    job = make_job(Samples(2 * (warm_up + STEPS + 10)), num_workers=2)
     with timepatch.profile(*job) as recorder:
         for step in train(*job):
             if step == warm_up:
