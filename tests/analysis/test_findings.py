@@ -1,5 +1,6 @@
 """Each finding speaks when its cause is planted, and stays silent on a near miss."""
 
+import random
 from dataclasses import replace
 
 import made_up
@@ -192,6 +193,13 @@ class TestSlowTransfer:
         assert "100 tensors" in found["slow_transfer"].message
         assert "loader_starved" not in found
 
+    def test_sees_batches_that_arrive_in_bursts(self):
+        assert "slow_transfer" in findings(job(workers=4, transfer=every(4, 0.2, 0.2 * MS)))
+
+    def test_is_silent_on_a_few_late_wake_ups(self):
+        recording = job(workers=4, steps=40, transfer=lambda batch: 0.4 * (batch in (9, 14, 31)))
+        assert "slow_transfer" not in findings(recording)
+
     def test_is_silent_when_the_wait_is_for_loading(self):
         assert "slow_transfer" not in findings(job(workers=2, read=50 * MS, transfer=2 * MS))
 
@@ -279,6 +287,28 @@ class TestPeriodicStall:
         finding = findings(job(loader=None, steps=100, other=other))["periodic_stall"]
         assert "Every 20 steps" in finding.message
         assert "not timed" in finding.message
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_sees_past_many_small_hiccups(self, seed):
+        hiccups = random.Random(seed).sample(range(66), 20)
+
+        def other(step):
+            return 0.6 if step % 20 == 19 else 0.03 * (step in hiccups)
+
+        found = findings(job(loader=None, steps=66, other=other))
+        assert "Every 20 steps" in found["periodic_stall"].message
+
+    def test_sees_past_one_long_pause(self):
+        def other(step):
+            return 0.6 if step % 20 == 19 else 5.0 * (step == 30)
+
+        message = findings(job(loader=None, steps=66, other=other))["periodic_stall"].message
+        assert "Every 20 steps one takes" in message
+
+    def test_is_silent_when_slow_steps_are_so_common_that_some_line_up(self):
+        slow = {3: 0.1, 4: 0.2, 5: 0.1, 8: 0.1, 9: 0.2, 12: 0.1, 14: 0.2}
+        recording = job(loader=None, steps=16, other=lambda step: slow.get(step, 0.0))
+        assert "periodic_stall" not in findings(recording)
 
     def test_counts_from_the_start_of_each_epoch_too(self):
         recording = job(steps=25, epochs=4, other=lambda step: 0.2 * (step % 25 % 10 == 9))

@@ -100,8 +100,13 @@ def slow_transfer(model: Model) -> Lead | None:
     loop = model.loop
     transfer = loop.per_step(loop.of_batches(loop.waits.transfer))
     share = ratio(transfer, loop.step_time)
-    # The median too, so that a few late wake-ups on a busy machine don't pass for transfer.
-    if not (share >= 0.15 and median(loop.waits.transfer[loop.steady_batches]) >= 3e-3):
+    if not share >= 0.15:
+        return None
+    # The median too, so that a few late wake-ups on a busy machine don't pass for transfer. It is
+    # of rounds, since the workers' batches may arrive together, with one wait for them all.
+    each = loop.waits.transfer[loop.steady_batches]
+    rounds = np.arange(len(each)) // loop.workers
+    if not median(sums(rounds, each, rounds[-1] + 1) / np.bincount(rounds)) >= 3e-3:
         return None
     saving = model.saving(Change(transfer=0.0))
     tensors, size = mean(loop.batches["tensors"]), mean(loop.batches["bytes"])

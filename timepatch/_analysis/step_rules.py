@@ -13,6 +13,7 @@ from timepatch._analysis.model import Model
 from timepatch._analysis.units import listed, percent, seconds
 from timepatch._analysis.workload import faster
 
+_CHANCE = 0.01  # how likely stray slow steps may be to line up as well as the stalls do
 _QUEUED_EARLIER = (
     "On an accelerator, a call that waits may be paying for work queued earlier, by another "
     "library too."
@@ -112,7 +113,14 @@ def _rhythm(
     # Below the median, since every second step may be a stall.
     fast, usual = np.quantile(times[among], [0.1, 0.4])
     excess = np.where(among, times - usual, 0.0)
-    slow = excess > max(0.5 * usual, 6 * (usual - fast), 2e-3)
+    excess = np.minimum(excess, np.sort(excess)[-2])  # so that one long pause hides no rhythm
+    late = excess > max(0.5 * usual, 6 * (usual - fast), 2e-3)
+    if np.count_nonzero(late) < 3:
+        return None
+    # A busy machine adds many small hiccups, whose gaps would crowd out the stalls'.
+    sizes = np.sort(excess[late])
+    typical = sizes[np.searchsorted(np.cumsum(sizes), 0.5 * sizes.sum())]
+    slow = late & (excess > 0.25 * typical)
     ticks = clock[slow]
     # A stray slow step splits a gap in two, so gaps over one and two others count too.
     gaps = Counter(np.concatenate([ticks[skip:] - ticks[:-skip] for skip in (1, 2, 3)]).tolist())
@@ -120,11 +128,14 @@ def _rhythm(
         phase = np.bincount(ticks % period, excess[slow]).argmax()
         due = among & (clock % period == phase)
         hits = slow & due
-        if np.count_nonzero(hits) < max(3, 0.8 * np.count_nonzero(due)):
+        count = np.count_nonzero(hits)
+        if count < max(3, 0.8 * np.count_nonzero(due)):
+            continue
+        strays = mean(slow[among & ~due].astype(np.float64))
+        if period * strays**count > _CHANCE:
             continue
         # By the median stall, since three chance hiccups may well be evenly spaced.
-        regular = median(excess[hits]) * np.count_nonzero(hits)
-        if regular >= max(0.5 * excess[slow].sum(), 0.03 * times[among].sum()):
+        if median(excess[hits]) * count >= max(0.5 * sizes.sum(), 0.03 * times[among].sum()):
             return (period, hits) if period >= shortest else None
     return None
 
