@@ -31,7 +31,8 @@ def slow_sample(model: Model) -> Lead | None:
     excess = took - usual - loop.of_batches(loop.batches["runqueue_time"])[step[opening]]
     slow = excess > max(9 * usual, 0.5 * median(loop.batches["fetch_time"]), 0.02)
     # A process's first sample also pays for imports and opening files.
-    first = np.unique(calls.table["pid"][rows[opening]], return_index=True)[1]
+    process = calls.table["pid"][rows[opening]]
+    processes, first = np.unique(process, return_index=True)
     slow[first] &= (excess[first] > 0.15) & (len(first) == 1 or slow[first].mean() <= 0.5)
     if not slow.any() or slow.mean() > 0.2:
         return None
@@ -50,6 +51,8 @@ def slow_sample(model: Model) -> Lead | None:
     )
     if slow.sum() == 1 and slow[first].any():
         message += "It was the first that its process loaded, so this may be one-off set-up. "
+    elif len(indices) == slow.sum() and np.array_equal(np.sort(process[slow]), processes):
+        message += "It happened once in each process, so this may be garbage collection instead. "
     them = "it" if len(indices) == 1 else "them"
     message += f"Shrink, cache or drop {them}: at the usual cost, that would {gain(saving)}."
     blocked = loop.per_step(loop.of_batches(loop.waits.blocked))
