@@ -17,9 +17,8 @@ from timepatch._probes import capture
 
 CYCLES, STEPS = 1000, 100_000
 SLACK = 2e6  # bytes; the allocator's own drift
-COLLECT_EVERY = (
-    20  # cycles; by itself Python lets garbage lie for hundreds, which looks like a leak
-)
+# Left alone, Python lets garbage lie for hundreds of cycles, which looks like a leak.
+COLLECT_EVERY = 20
 
 
 class Samples(Dataset):
