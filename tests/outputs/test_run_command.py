@@ -246,6 +246,7 @@ def test_an_earlier_file_never_passes_for_a_run_that_timed_nothing(tmp_path):
     write(tmp_path / "run.parquet", "from an earlier run")
     assert finished(tmp_path, *SAVING, "train.py").returncode == 0
     assert steps_saved(tmp_path) == 0
+    assert (tmp_path / "run.parquet.earlier").read_text() == "from an earlier run"
 
 
 def test_max_events_cuts_the_recording_short_but_not_the_script(tmp_path):
@@ -272,3 +273,69 @@ def test_an_ignored_sigint_stays_ignored(tmp_path):
     run = timepatch.load(tmp_path / "run.parquet")
     assert len(run.steps()) == 8
     assert len(run.to_dataframe().query("stage == 'dataset'")) == 16
+
+
+def test_a_window_is_saved_and_printed_when_it_ends_and_leaves_the_script_alone(tmp_path):
+    main = """
+        def look(step):
+            if step == 6:
+                print("goes on", "pandas" in sys.modules, flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        train(look)
+    """
+    write(tmp_path / "train.py", JOB, main)
+    write(tmp_path / "run.parquet", "from an earlier run")
+    (tmp_path / "run.parquet").chmod(0o600)
+    done = finished(tmp_path, *SAVING, "--steps", "4", "train.py")
+    assert done.returncode == -signal.SIGKILL
+    run = timepatch.load(tmp_path / "run.parquet")
+    assert len(run.steps()) == 4
+    assert done.stdout == f"{run.report()}\ngoes on False\n"
+    assert sorted(os.listdir(tmp_path)) == ["run.parquet", "train.py"]
+    assert (tmp_path / "run.parquet").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("rank", "name"), [("0", "run.parquet"), ("1", "run-rank1.parquet")])
+def test_an_earlier_file_neither_passes_for_a_killed_run_nor_is_lost(tmp_path, rank, name):
+    write(tmp_path / "train.py", "import os; os.kill(os.getpid(), 9)")
+    for content in ("first", "second"):
+        write(tmp_path / name, content)
+        done = finished(tmp_path, *SAVING, "train.py", RANK=rank, WORLD_SIZE="2")
+        assert f"{name}.earlier" in done.stderr
+    kept = {path.name: path.read_text() for path in tmp_path.glob("run*")}
+    assert kept == {f"{name}.earlier": "first", f"{name}.earlier-2": "second"}
+
+
+def test_sighup_saves(tmp_path):
+    write(tmp_path / "train.py", JOB, PAUSE_IN_THIRD_STEP, "train(pause, num_workers=1)")
+    not_ignoring = "import os, signal, sys; signal.signal(1, signal.SIG_DFL); "
+    not_ignoring += "os.execv(sys.argv[1], sys.argv[1:])"
+    with started(tmp_path, sys.executable, "-c", not_ignoring, *SAVING, "train.py") as process:
+        wait_until_ready(process)
+        os.killpg(process.pid, signal.SIGHUP)
+        assert process.wait(120) == -signal.SIGHUP
+    assert steps_saved(tmp_path) == 3
+
+
+def test_sighup_stays_ignored_under_nohup(tmp_path):
+    write(tmp_path / "train.py", "import os, time; os.kill(0, 1); time.sleep(0.3); print('lives')")
+    done = finished(tmp_path, "nohup", *RUN, "train.py")
+    assert (done.returncode, done.stdout) == (0, "lives\n")
+
+
+def test_more_ctrl_cs_do_not_destroy_the_save(tmp_path):
+    main = """
+        def interrupt_the_save(event, arguments):
+            if event == "open" and ".timepatch-" in str(arguments[0]):
+                print("again", flush=True)
+                os.kill(os.getpid(), signal.SIGINT)
+
+        sys.addaudithook(interrupt_the_save)
+        train(lambda step: step == 2 and signal.raise_signal(signal.SIGINT))
+    """
+    write(tmp_path / "train.py", JOB, main)
+    done = finished(tmp_path, *SAVING, "train.py")
+    assert (done.returncode, done.stdout[:6]) == (-signal.SIGINT, "again\n")
+    assert done.stderr.count("KeyboardInterrupt") == 1
+    assert steps_saved(tmp_path) == 3

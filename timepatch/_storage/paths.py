@@ -41,9 +41,15 @@ def destination(recording: Recording, given: GivenPath) -> Path:
     path = expand(given)
     merged = "ranks" in recording.environment
     rank = recording.environment["rank"]
-    if RANK in str(path):
+    if merged or recording in reopened:
         return Path(str(path).replace(RANK, "merged" if merged else str(rank)))
-    if rank == 0 or merged or recording in reopened or is_stream(path):
+    return for_rank(path, rank)
+
+
+def for_rank(path: Path, rank: int) -> Path:
+    if RANK in str(path):
+        return Path(str(path).replace(RANK, str(rank)))
+    if rank == 0 or is_stream(path):
         return path
     return path.with_name(f"{path.stem}-rank{rank}{path.suffix}")
 

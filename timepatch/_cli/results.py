@@ -1,0 +1,122 @@
+"""Save and print what `timepatch run` recorded, without losing an earlier run's file."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TextIO
+
+from timepatch._cli.terminal import remark, show
+from timepatch._faults import contained
+from timepatch._patching.interrupts import child_exit_hidden
+from timepatch._storage.atomic import check_writable
+from timepatch._storage.paths import for_rank, is_same_file, shown
+from timepatch._timings import Timings
+
+if TYPE_CHECKING:
+    from timepatch._recording.rows import Snapshot
+
+_ONE_RANK_ALONE = (
+    "that was rank 0 alone, whose backward includes waiting for the others; "
+    "give `timepatch report` every rank's file"
+)
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")  # torchrun, mpirun and srun
+_DELIVER = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it.deliver_input()"
+
+
+class Output(NamedTuple):
+    """Where a recording is to go, and what became of the file that was there."""
+
+    path: Path  # as given, so maybe with `{rank}` in it
+    replaces: Path | None = None
+    kept_as: Path | None = None
+
+
+def set_aside(path: Path) -> Output:
+    """Check the path, and rename a file that is there: if this run is killed, it would pass for it.
+
+    Failing now is better than failing after the training.
+    """
+    ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    own = for_rank(path, int(next(filter(str.isdecimal, ranks), "0")))
+    check_writable(own)
+    if not own.is_file():
+        return Output(path)
+    own = own.resolve()  # a symbolic link stays one
+    names = (f"{own.name}.earlier{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    free = next(name for name in map(own.with_name, names) if not os.path.lexists(name))
+    try:
+        own.rename(free)
+    except FileNotFoundError:  # a rank that does not know its number yet has just done it
+        return Output(path)
+    remark(f"the earlier {shown(own.name)} is kept as {shown(free.name)} until this run is saved")
+    return Output(path, own, free)
+
+
+def deliver(timings: Timings, output: Output | None, stream: TextIO | None) -> bool:
+    """Returns False if a file was asked for and could not be saved anywhere."""
+    saved = output is not None and _save(timings, output)
+    with contained("print the report"):
+        environment = timings.environment
+        if not saved or environment["rank"] == 0:
+            show(timings.report(), stream)
+        if saved and environment["rank"] == 0 and environment["world_size"] > 1:
+            remark(_ONE_RANK_ALONE)
+    return saved or output is None
+
+
+def deliver_from_another_process(
+    snapshot: Snapshot, output: Output | None, library_folders: list[str]
+) -> bool:
+    """For a script that runs on, and must not find pandas imported or its memory taken.
+
+    Returns whether it worked.
+    """
+    our_folder = str(Path(__file__).parents[2])
+    with child_exit_hidden():
+        done = subprocess.run(
+            [sys.executable, "-c", _DELIVER, *library_folders, our_folder],
+            input=pickle.dumps((snapshot, output)),
+            start_new_session=True,  # out of Ctrl-C's reach
+            check=False,
+        )
+    return done.returncode == 0
+
+
+def deliver_input() -> None:
+    """The other process's side."""
+    from timepatch._tables.build import Builder
+
+    snapshot, output = pickle.loads(sys.stdin.buffer.read())
+    sys.exit(not deliver(Timings(Builder().recording(snapshot)), output, sys.stdout))
+
+
+def _save(timings: Timings, output: Output) -> bool:
+    """A run can be costly to repeat, so a full disk is not the end of its recording."""
+    with contained("save the recording"):
+        try:
+            saved = timings.save(output.path)
+        except OSError as error:
+            remark(error)
+            saved = timings.save(Path(tempfile.mkdtemp(prefix="timepatch-"), output.path.name))
+        remark(f"saved {shown(saved)}")
+        if output.replaces and output.kept_as and is_same_file(saved, output.replaces):
+            _drop_earlier(output.kept_as, saved, has_steps=len(timings._recording().steps) > 0)
+        return True
+    return False
+
+
+def _drop_earlier(earlier: Path, saved: Path, *, has_steps: bool) -> None:
+    with contextlib.suppress(OSError):  # not every file system has modes
+        shutil.copymode(earlier, saved)
+    if has_steps:
+        earlier.unlink(missing_ok=True)
+    else:
+        remark(f"this run took no step, so {shown(earlier.name)} is kept")
