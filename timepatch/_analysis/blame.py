@@ -13,7 +13,7 @@ from timepatch._analysis.wording import file_name, quoted, with_type
 
 _CLEARLY_TO_BLAME = 0.5  # of a name's own time: such a line outweighs all the rest together
 # These are about a few steps or samples, and the line that costs most on average may be another.
-_ABOUT_A_FEW = ("warm_up", "slow_sample", "recompiles")
+_ABOUT_A_FEW = ("warm_up", "slow_sample", "recompiles", "sudden_slowdown")
 # These compare the loop's own lines step by step, so if they name none, none is to blame.
 _ABOUT_A_CHANGE = ("periodic_stall", "slowing_down")
 

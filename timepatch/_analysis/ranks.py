@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from timepatch._analysis.breakdown import stage_costs
+from timepatch._analysis.jumps import Jump, find_jump
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.noise import beyond_noise, error_of_mean
 from timepatch._recording.stages import WAITS_FOR_RANKS
 from timepatch._tables.arrays import Flags, Floats, mean
 from timepatch._tables.schema import Recording
 
-_STRAGGLES = 0.15  # of a step; ranks on like machines with like data differ by less
+_MOST_OF_A_JUMP = 0.5
+STRAGGLES = 0.15  # of a step; ranks on like machines with like data differ by less
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Straggler:
     others: Sequence[Loop]
     delay: float  # per step, beyond the median of the others
     with_untimed: bool  # whether it stands out only once untimed code counts as its work
+    since: Jump | None = None  # if it was this rank that turned slow then
 
 
 def missing_ranks(recording: Recording) -> list[int]:
@@ -69,16 +72,35 @@ def find_straggler(loops: Sequence[Loop]) -> Straggler | None:
     """Ranks in lockstep have equal steps, so what differs is how much of each is its own work."""
     if len(loops) < 2:
         return None
+    if slowed := _slowed_rank(loops):
+        return slowed
     # Untimed code may hide a barrier, so it is suspected only when nothing else stands out.
     for with_untimed in (False, True):
-        works = [_own_work(loop, with_untimed) for loop in loops]
+        works = [_own_work(loop, with_untimed)[loop.steady] for loop in loops]
         means = np.array([mean(work) for work in works])
         slowest, typical = np.argsort(means, kind="stable")[[-1, (len(loops) - 1) // 2]]
         loop, delay = loops[slowest], float(means[slowest] - means[typical])
         errors = (error_of_mean(works[n], loops[n].workers) for n in (slowest, typical))
-        if delay >= _STRAGGLES * loop.step_time and beyond_noise(delay, *errors):
+        if delay >= STRAGGLES * loop.step_time and beyond_noise(delay, *errors):
             others = [other for other in loops if other is not loop]
             return Straggler(loop, others, delay, with_untimed)
+    return None
+
+
+def _slowed_rank(loops: Sequence[Loop]) -> Straggler | None:
+    """The rank whose own work grew when everyone's steps did. Over the whole run that is noise."""
+    jump = find_jump(min(loops, key=lambda loop: loop.rank))
+    if jump is None or not all(jump.after(one).any() and jump.before(one).any() for one in loops):
+        return None
+    for with_untimed in (False, True):
+        works = {loop: _own_work(loop, with_untimed) for loop in loops}
+        growth = {loop: jump.growth(loop, work) for loop, work in works.items()}
+        in_order = sorted(loops, key=growth.__getitem__)
+        loop, typical = in_order[-1], in_order[(len(loops) - 1) // 2]
+        is_slowest = loop is max(loops, key=lambda one: mean(works[one][jump.after(one)]))
+        if is_slowest and growth[loop] - growth[typical] >= _MOST_OF_A_JUMP * jump.rise:
+            delay = loop.per_step(works[loop]) - typical.per_step(works[typical])
+            return Straggler(loop, in_order[:-1], max(delay, 0.0), with_untimed, since=jump)
     return None
 
 
@@ -101,4 +123,4 @@ def own_calls(loop: Loop, with_untimed: bool) -> Flags:
 
 def _own_work(loop: Loop, with_untimed: bool) -> Floats:
     work = loop.of_calls(loop.cost, own_calls(loop, with_untimed))
-    return (work + loop.untimed if with_untimed else work)[loop.steady]
+    return work + loop.untimed if with_untimed else work

@@ -41,6 +41,7 @@ class AppliesTo(Enum):
 
 # Findings with equal savings are reported in this order.
 RULES: dict[FindingRule, AppliesTo] = {
+    drift.sudden_slowdown: AppliesTo.MAIN_LOOP,
     ranks.rank_straggler: AppliesTo.MAIN_LOOP,
     balance.loader_starved: AppliesTo.EVERY_LOOP,
     balance.about_to_starve: AppliesTo.EVERY_LOOP,

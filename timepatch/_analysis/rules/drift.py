@@ -1,16 +1,21 @@
-"""The finding `slowing_down`."""
+"""The findings `slowing_down` and `sudden_slowdown`."""
 
 from __future__ import annotations
+
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from timepatch._analysis.findings import Finding
+from timepatch._analysis.jumps import Jump, find_jump
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.rules.excess import find_excess
+from timepatch._analysis.ranks import STRAGGLES, missing_ranks
+from timepatch._analysis.rules.excess import Excess, find_excess
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult, gain
-from timepatch._analysis.units import seconds, times
+from timepatch._analysis.units import percent, seconds, times
 from timepatch._recording.stages import STAGES
-from timepatch._tables.arrays import Flags, Floats, Integers, mean
+from timepatch._tables.arrays import Flags, Floats, Integers, mean, ratio, sums, total
 
 # The run is cut into blocks. A busy machine only adds time, so their quick steps are compared.
 _BLOCKS = 6
@@ -26,6 +31,20 @@ _LARGEST_FALL = 0.1  # likewise
 # If every part slows alike, it is the machine. So one part must keep its pace.
 _A_PART = 0.03  # of an early step
 _KEEPS_PACE = 0.3  # it slows by no more than this share of what the step does
+
+_ALL_OF_IT, _MOST_OF_IT = 0.9, 0.5  # of a sudden rise
+_DOING = {
+    "sampler": "choosing samples",
+    "dataset": "reading samples",
+    "transform": "transforming samples",
+    "collate": "collating",
+    "wait": "waiting for data",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+    "callback": "a callback",
+    "sync": "waiting for the device",
+}
 
 
 def slowing_down(context: Context) -> RuleResult | None:
@@ -98,3 +117,75 @@ def _describe(
     )
     finding = Finding("slowing_down", excess.name, message, saving, excess.location, vars(seen))
     return RuleResult(finding, fix, headline, saving, replaces=("slow_line",))
+
+
+def sudden_slowdown(context: Context) -> RuleResult | None:
+    loop, straggler = context.loop, context.straggler
+    jump = (straggler and straggler.since) or find_jump(loop)
+    if jump is None:
+        return None
+    excess, stage, share = _place_of(loop, jump)
+    seen = Evidence(
+        since_step=jump.step,
+        early_step=jump.early,
+        late_step=jump.late,
+        stage=stage,
+        share_of_rise=share,
+        queued_share=jump.queued_share(loop),
+        only_this_rank=bool(straggler and straggler.since),
+    )
+    factor = seen.late_step / seen.early_step
+    headline = (
+        f"Since step {seen.since_step:,} steps are "
+        f"{percent(factor - 1) if factor < 2 else times(factor)} slower "
+        f"({seconds(seen.early_step)} to {seconds(seen.late_step)}), {_where(excess, seen)}"
+        f"{f' on rank {loop.rank}, which the others wait for' if seen.only_this_rank else ''}."
+    )
+    now = 1 - 1 / factor
+    fix = f"The earlier pace would {gain(now)}."
+    advice = "Look at what changed at that step, in the job or on its machine."
+    if seen.queued_share >= _MOST_OF_IT:
+        advice = "The loop now queues for a core: look for another program on its machine."
+    elif stage == "backward" and missing_ranks(loop.recording):
+        advice = "That includes waiting for other ranks, whose timings are not here."
+    saving = now * ratio(total(loop.durations[jump.after(loop)]), total(loop.durations))
+    message = f"{headline} {advice} {fix}"
+    finding = Finding("sudden_slowdown", excess.name, message, saving, excess.location, vars(seen))
+    if not (straggler and straggler.since):
+        return RuleResult(finding, fix, headline, now)
+    # It says more than `rank_straggler`, whose means over the whole run may hardly show it.
+    is_slight = straggler.delay < STRAGGLES * loop.step_time
+    return RuleResult(finding, fix, headline, math.inf, ("rank_straggler",) if is_slight else ())
+
+
+def _place_of(loop: Loop, jump: Jump) -> tuple[Excess, str | None, float]:
+    """Where the extra time goes, its stage if it has one, and its share of the extra time."""
+    calls, slow, usual = loop.calls, jump.after(loop), jump.before(loop)
+    excess = find_excess(loop, slow, usual, with_waits=True)
+    extra = loop.self_time * (loop.weights(slow) - loop.weights(usual))
+    rise, there = jump.growth(loop, loop.durations), calls.named(excess.name) & calls.in_loop
+    if not there.any():
+        return excess, None, jump.growth(loop, loop.untimed) / rise
+    share = total(extra[calls.with_children(there) if excess.is_spread else there]) / rise
+    if loop.workers and (there & calls.in_stage("wait")).any():
+        # The wait is the workers' doing only if their work grew by enough to explain it.
+        name, grown = next(iter(calls.by_name(extra, loop.loading).items()), ("", 0.0))
+        fetching = jump.growth(loop, loop.of_batches(loop.batches["fetch_time"]))
+        if grown >= _MOST_OF_IT * max(fetching, share * rise * loop.workers):
+            there = calls.named(name) & loop.loading
+            share *= grown / max(fetching, grown)
+            excess = Excess(name, is_spread=False, is_most=share >= _MOST_OF_IT)
+    if (there & loop.loading).any():  # the loop's line that takes the batch is not at fault
+        excess = replace(excess, location=None)
+    by_stage = sums(calls.stage[there], extra[there], len(STAGES))
+    is_one_stage = by_stage.max() >= _ALL_OF_IT * by_stage.sum() > 0
+    return excess, STAGES[int(by_stage.argmax())] if is_one_stage else None, min(share, 1.0)
+
+
+def _where(excess: Excess, seen: Evidence) -> str:
+    if not excess.is_most:
+        return excess.in_words
+    part = "all" if seen.share_of_rise >= _ALL_OF_IT else "most"
+    if seen.stage not in _DOING or excess.is_spread:
+        return f"{part} of it {excess.in_words}"
+    return f"{part} of it in {_DOING[seen.stage]} ({excess.name})"
