@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from timepatch import _frameworks
+from timepatch._capture.budget import Budget
 from timepatch._capture.discovery import parts, roles
 from timepatch._capture.discovery.discovery import Discovery
 from timepatch._capture.discovery.instruments import Instruments
 from timepatch._capture.lines.probe import Lines
+from timepatch._capture.loader.chosen_tasks import ChosenTasks
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.model.optimizers import Optimizers
 from timepatch._recorder import Recorder, all_or_nothing, running_recorder, whole_number
@@ -46,6 +48,22 @@ def profile(
         recorder: where the rows go; by default a new one.
         lines: whether to time your own source lines, whose text a saved run then holds.
     """
+    return profile_targets(
+        targets, depth=depth, skip=skip, steps=steps, recorder=recorder, lines=lines
+    )
+
+
+def profile_targets(
+    targets: Sequence[Any],
+    *,
+    budget: float | None = None,
+    depth: int | None = None,
+    skip: int = 0,
+    steps: int | None = None,
+    recorder: Recorder | None = None,
+    lines: bool = True,
+) -> Recorder:
+    """`profile`, with a `budget`: the share of the run's time that timing may cost."""
     depth = None if depth is None else whole_number("depth", depth, least=0)
     skip = whole_number("skip", skip, least=0)
     steps = None if steps is None else whole_number("steps", steps, least=1)
@@ -59,7 +77,15 @@ def profile(
         if not targets:
             instruments.session.probe(Discovery).switch_on()
 
-    return start(instrument, depth=depth, skip=skip, steps=steps, recorder=recorder, lines=lines)
+    return start(
+        instrument,
+        depth=depth,
+        skip=skip,
+        steps=steps,
+        recorder=recorder,
+        lines=lines,
+        budget=budget,
+    )
 
 
 def start(
@@ -70,12 +96,17 @@ def start(
     depth: int | None = None,
     recorder: Recorder | None = None,
     lines: bool = False,
+    budget: float | None = None,
 ) -> Recorder:
     chosen = running_recorder(recorder)
     session = chosen._session
     with all_or_nothing(chosen, is_new=recorder is None):
         session.choose(Lines, wanted=lines)
         session.start(profiling=True)
+        if budget is not None:
+            session.probe(Budget).share = budget
+            session.probe(Budget).switch_on()
+            session.probe(ChosenTasks).switch_on()
         instruments = session.probe(Instruments)
         instruments.depth = depth
         instrument(instruments)

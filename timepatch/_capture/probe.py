@@ -47,7 +47,13 @@ class Probe:
         """In a new child process, drop the parent's state. Only called if `in_workers`."""
 
     def each_step(self) -> None:
-        """A step of the main process may be ending, so once a step or more. It must be cheap."""
+        """A step of the main process may be ending, so once a step or more. It must be cheap.
+
+        Under a budget it is called after each detailed step, and otherwise a few times a second.
+        """
+
+    def set_detail(self, detailed: bool) -> None:
+        """Under a budget: layers, samples and lines are timed from now on, or no longer."""
 
     def before_stop(self) -> None:
         """The recorder is about to stop. Every patch is still in place."""

@@ -6,10 +6,11 @@ from threading import get_ident
 from typing import TYPE_CHECKING
 
 from timepatch._recording import clock
-from timepatch._recording.rows import Beat, StepRule
+from timepatch._recording.rows import Beat, Evaluation, PassEnd, StepRule
 from timepatch._recording.steps import StepNote, Window
 
 if TYPE_CHECKING:
+    from timepatch._capture.budget import Budget
     from timepatch._capture.model.modes import Modes
     from timepatch._capture.session import Session
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # two readings in a row, which make one step's figure, out of every so many.
 _QUICK_STEP = 4_000_000  # nanoseconds
 _SAMPLE_EVERY = 32
+_RARER_WHEN_COARSE = 8  # times both of those
 # While steps are skipped, this many recent rows stay: they may be of batches yet to be used.
 _ROWS_KEPT_WHILE_SKIPPING = 200_000
 
@@ -35,16 +37,25 @@ class Steps:
         self.updates = 0  # of the first optimizer
         self.has_batch = False  # whether a request to a loader began the step under way
         self.loader_trains = False  # whether any such step has trained
-        self._rule = StepRule.MODEL
-        self._last_end, self._ends = 0, 0
+        self.budget: Budget | None = None  # while that probe is on
+        self.detailed = True  # whether layers and lines are timed in the step under way
+        self.rule = StepRule.MODEL  # the strongest that has ended a step, loaders apart
+        self.done = 0  # with no budget, this counts whatever may have been the end of a step
+        self.last_end, self._ends = 0, 0
         self.reads_cpu_time = True  # in the step under way
 
     def end(self) -> clock.Usage | None:
         """A step may be ending. Runs the probes, and returns the CPU time if that is due."""
-        since, session = clock.now(), self._session
-        session.each_step()
-        self.reads_cpu_time = since - self._last_end > _QUICK_STEP or self._ends % _SAMPLE_EVERY < 2
-        self._last_end, self._ends = since, self._ends + 1
+        since, ends = clock.now(), self._ends
+        if self.budget is None:
+            self.done = ends + 1
+            self._session.each_step()
+        else:
+            self.budget.end_step(since)
+        rarer = 1 if self.detailed else _RARER_WHEN_COARSE
+        is_long = since - self.last_end > _QUICK_STEP * rarer
+        self.reads_cpu_time = is_long or ends % (_SAMPLE_EVERY * rarer) < 2
+        self.last_end, self._ends = since, ends + 1
         return clock.usage() if self.reads_cpu_time else None
 
     def learn(self) -> None:
@@ -67,12 +78,15 @@ class Steps:
         has_loader = rule < StepRule.LOADER and get_ident() in self.loader_threads
         if rule is StepRule.OPTIMIZER:  # training may have no loader though evaluation has one
             has_loader &= self.loader_trains or self.modes is None
-        if has_loader or rule < self._rule or not self.counting:
+        if has_loader or rule < self.rule or not self.counting:
             return
-        self._rule = rule
+        self.rule = rule
         since, usage = clock.now(), self.end()
         self.mark(Beat(rule, clock.now(), get_ident(), usage))
         self.check_window()
+        if self.budget is not None:
+            self.budget.begin_step()
+            self.budget.label(clock.now())
         if rule is not StepRule.MODEL:  # that one is inside a layer's own bookkeeping
             self._session.overhead += clock.now() - since
 
@@ -80,6 +94,10 @@ class Steps:
         self._session.journal.note(note)
         if self.window is not None:
             self.window.feed(note)
+        if self.budget is not None and type(note) in (PassEnd, Evaluation):
+            end = note.end if isinstance(note, Evaluation) else note.start
+            self.budget.label(end)  # a step may end here with no other sign, and another begin
+            self.budget.label(end + 1)
 
     def check_window(self) -> None:
         window, journal = self.window, self._session.journal

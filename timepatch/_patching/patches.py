@@ -74,6 +74,20 @@ class Patch:
             self.active = False
             sweep()
 
+    def rest(self) -> None:
+        """Take it away until `wake`, if nothing covers it. The caller must keep it alive."""
+        with _lock:
+            if self.active and not self.is_suspended and self in _laid and self._lift():
+                del _laid[self]
+
+    def wake(self) -> None:
+        global times_laid
+        with _lock:
+            if self.active and self not in _laid:
+                self._put_back()
+                _laid[self] = None if self._weak else self
+                times_laid += 1
+
     def beneath(self) -> list[Patch]:
         """Our older patches of the same attribute."""
         patches = laid()

@@ -41,6 +41,7 @@ class Journal:
         self.costs: dict[int, TimerCost] = {}
         # If set, it is given each function that makes an iterator's next item, to call it.
         self.around_item: Callable[..., Any] | None = None
+        self.times_samples = True  # False while a budget leaves samples and transforms untimed
         self._after_spill = after_spill
         self._words: dict[str, int] = {"": 0}
         self.start_afresh()
@@ -53,12 +54,18 @@ class Journal:
         self._blocks: list[Block] = []
         self._kinds, self._blocks_counted = Counter[int](), 0
         self._kept, self._born = 0, time.perf_counter_ns()
+        self._sealed = 0  # bytes of rows
         self._make_room()
 
     def write(self, head: int, start: int, end: int, key: int = NO_KEY) -> None:
         self.rows.extend(pack(head, start, end, key, threading.get_ident()))
         if len(self.rows) > self.room:
             self.spill()
+
+    @property
+    def written(self) -> int:
+        """How many rows this process has written, wherever they are by now."""
+        return (self._sealed + len(self.rows)) // ROW.size
 
     def spill_if_due(self) -> None:
         if len(self.rows) > self.room:
@@ -167,6 +174,7 @@ class Journal:
             # Other threads go on appending, so cut by length instead of swapping buffers.
             rows, notes = bytes(self.rows), self._notes.copy()
             del self.rows[: len(rows)], self._notes[: len(notes)]
+            self._sealed += len(rows)
             if self.closed_at is None and (rows or notes):
                 packed, words = pickle.dumps(notes), tuple(self._words)
                 costs = tuple(self.costs.items())

@@ -100,7 +100,10 @@ def line_times(marks: MarkArray, calls: Calls, steps: Stretches, span: tuple[int
         "time": time.round().astype(np.int64),
         **_totals(mark, start, length, is_own, stretch, steps, (first, last)),
     }
-    return added_up(rows_of(table, table["step"] != NONE), KEYS)
+    # From the mark that ends a step until the next one, nothing was followed.
+    is_paused = (mark["since"] == 0) & (mark["line"] == raw.NO_LINE) & (mark["state"] == raw.PLAIN)
+    is_paused &= mark["beneath"] == raw.NO_LINE
+    return added_up(rows_of(table, (table["step"] != NONE) & ~is_paused), KEYS)
 
 
 def _not_ours(

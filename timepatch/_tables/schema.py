@@ -99,6 +99,7 @@ class Reading(NamedTuple):
 READINGS = {
     # All our own cost on the loop's thread: these readings, and that of the timers.
     "overhead": Reading(SECONDS, "sum", loop_only=True),
+    "detailed": Reading(FLAG, "last", loop_only=True),
     "memory": Reading(INTEGER, "last"),
     "peak_memory": Reading(INTEGER, "max"),
     "own_memory": Reading(INTEGER, "last"),  # what our rows take, read now and then

@@ -58,8 +58,12 @@ class Lines(Probe):
     def each_step(self) -> None:
         if self._room <= 0:
             self.stop()
-        elif self._tracers is not None:
+        elif self._tracers is not None and self.session.steps.detailed:
             self._tracers.next_step()
+
+    def set_detail(self, detailed: bool) -> None:
+        if self._tracers is not None and not self.session.is_child:
+            self._tracers.next_step() if detailed else self._tracers.pause()
 
     def before_stop(self) -> None:
         if self._tracers is not None:
@@ -113,7 +117,7 @@ class Lines(Probe):
     def _follow(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A worker's loading of a batch, or of an item in a thread that a stream has started."""
         thread = get_ident()
-        if thread in self._loading or self._tracers is None:
+        if not self.session.steps.detailed or thread in self._loading or self._tracers is None:
             return load(*args, **kwargs)
         try:
             self._loading.add(thread)

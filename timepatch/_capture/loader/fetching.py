@@ -80,11 +80,13 @@ class Fetching(Probe):
         finally:
             loop.loading, self.thread.expected = False, None
 
-    def sending(self, message: Any) -> None:
+    def sending(self, message: Any) -> Fetch | None:
         """A worker's batch leaves as `(task, batch)`, which is where we learn its number."""
         fetch, self.thread.unsent = self.thread.unsent, None
         if fetch is not None and type(message) is tuple and message and type(message[0]) is int:
             self.session.journal.note(fetch._replace(task=message[0]))
+            return fetch
+        return None
 
     def _fetch(self, original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
         since, thread, session = clock.now(), self.thread, self.session
@@ -98,7 +100,7 @@ class Fetching(Probe):
             nonlocal collated
             if type(samples) is list:
                 collated = len(samples)
-            if job.collate_site is None:
+            if job.collate_site is None or not session.journal.times_samples:
                 return collate(samples)
             with Stopwatch(session, job.collate_site):
                 return unwrapped(collate)(samples)

@@ -17,6 +17,7 @@ from timepatch._capture.loader.loaders import Loaders, OpenPass
 from timepatch._capture.loader.padding import Padding
 from timepatch._capture.loader.waits import Delivered, Waits
 from timepatch._capture.memory.workers import WorkerMemory
+from timepatch._capture.methods.timers import Timers
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
 from timepatch._capture.workers.batches import BatchTransfers
@@ -38,7 +39,7 @@ class Iterators(Probe):
         super().__init__(session)
         self._loaders, self._waits = session.probe(Loaders), session.probe(Waits)
         self._fetching, self._processes = session.probe(Fetching), session.probe(Processes)
-        self._padding = session.probe(Padding)
+        self._padding, self._timers = session.probe(Padding), session.probe(Timers)
         self._passes: IdentityMap[OpenPass | bool] = IdentityMap()  # False: not ours to follow
 
     def start(self) -> None:
@@ -69,6 +70,11 @@ class Iterators(Probe):
             if isinstance(current, OpenPass):
                 current.ended, current.on_drop = True, None
         self._passes.clear()
+
+    def pass_of(self, iterator: Any) -> OpenPass | None:
+        """Also while the iterator is being made."""
+        current = self._passes.by_id.get(id(iterator))
+        return current if isinstance(current, OpenPass) else self._loaders.thread.starting
 
     def _start(self, original: Function, iterator: Any, loader: Any, *args: Any, **kw: Any) -> None:
         self._begin(lambda: original(iterator, loader, *args, **kw), iterator, loader, fresh=True)
@@ -173,11 +179,16 @@ class Iterators(Probe):
     def _load(self, take: Function, iterator: Any, current: OpenPass, delivered: Delivered) -> Any:
         number = next(current.tasks)
         thread, fetching = self.session.thread, self._fetching.thread
+        is_ahead = current.read_ahead or self._waits.thread.gathered is not None
+        has_own_choice = is_ahead and self._choose_detail(current, number)
         try:
             thread.loading, fetching.expected = True, (current.job, number)
             batch = take(iterator)
         finally:
             thread.loading, fetching.expected = False, None
+            if has_own_choice:
+                with contained("switch detail on or off"):
+                    self._timers.time_samples(self.session.steps.detailed)
         try:
             task: int | None = number
             if current.workers:
@@ -188,6 +199,15 @@ class Iterators(Probe):
         if current.loader.site not in self._padding.without_mask:
             self._padding.in_batch(current.loader.site, batch)
         return batch
+
+    def _choose_detail(self, current: OpenPass, task: int) -> bool:
+        """A batch that this process loads ahead is detailed if the step that will get it is."""
+        budget = self.session.steps.budget
+        if budget is None or current.plan is None or current.workers:
+            return False
+        with contained("switch detail on or off"):
+            self._timers.time_samples(budget.choose_batch(current.plan, task))
+        return True
 
     def _receive(self, original: Function, iterator: Any) -> Any:
         message, current = original(iterator), self._passes.get(iterator)

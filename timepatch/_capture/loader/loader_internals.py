@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 NEXT_INDICES = "_next_index"  # the method of torch's iterators that draws from the sampler
+HAND_OUT = "_try_put_index"  # the method that gives a worker its next task
+NEXT_TASK = "_send_idx"  # the number that it will give that task
 QUEUE_PICKLER = "_ForkingPickler"  # in `multiprocessing.queues`
 
 STATEFUL_MODULE = "torchdata.stateful_dataloader.stateful_dataloader"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from timepatch._capture.budget_schedule import PassPlan
 from timepatch._capture.loader.facts import (
     SETTINGS,
     LoaderAdapter,
@@ -56,6 +57,7 @@ class OpenPass:
     read_ahead: bool = False  # a framework stands between it and the loop, and says when it ends
     on_drop: Any = None
     one_off_start: int = 0  # nanoseconds of its start that no later pass will pay again
+    plan: PassPlan | None = None  # under a budget, if its batches begin steps
 
 
 class _Made(NamedTuple):
@@ -151,7 +153,13 @@ class Loaders(Probe):
             collate_site = loader.collate_site
         name = loader.name if self.is_watched(loader) else None
         job = Job(os.getpid() << 32 | next(self._keys), collate_site, facts.prebatched, name)
-        return OpenPass(job, loader, workers, itertools.count(first_task))
+        current, steps = (
+            OpenPass(job, loader, workers, itertools.count(first_task)),
+            self.session.steps,
+        )
+        if steps.budget is not None and name is not None and steps.counting:
+            current.plan = steps.budget.plan(is_new=loader.latest is None)
+        return current
 
     def announce(self, current: OpenPass, start: int | None, *, fresh: bool) -> None:
         loader, end = current.loader, None if start is None else clock.now()

@@ -96,6 +96,8 @@ class Waits(Probe):
         if steps.modes is not None and (current is None or current.loader.site in steps.watched):
             steps.modes.boundary()
         usage = steps.end()
+        if steps.budget is not None and (current is None or current.plan is not None):
+            steps.budget.asked()
         if steps.window is not None:
             if current is not None and current.loader.site in steps.watched:
                 steps.window.ask(current.job.pass_key, steps.computed, usage)
@@ -109,6 +111,8 @@ class Waits(Probe):
             steps.mark(request)
             if request.task is not None:
                 steps.has_batch, self._last_use = True, request
+                if steps.budget is not None:
+                    steps.budget.used(current, request.task, request.start)
         else:
             self.session.journal.note(request)
 

@@ -75,7 +75,7 @@ class Meter:
         self.on_device = 0  # when it was last read
         # Told of a large rise: the line, its frame if known, the bytes, and when it peaked.
         self.on_large: Callable[[int, FrameType | None, int, int | None], None] | None = None
-        self.is_thorough = self._is_child = False
+        self.is_thorough = self._is_child = self._is_resting = False
         self._poll: _Poll | None = None
         self._polled: dict[int, tuple[int, int]] = {}  # by line: the bytes taken, and the rise
         self._tries: dict[int, int] = {}
@@ -129,7 +129,7 @@ class Meter:
         now = clock.now()
         self._read_host(now, None)
         host, device, was_thorough = self._host, None, self.is_thorough
-        self.is_thorough = self._steps < _FIRST_THOROUGH_STEPS or now > self._thorough_due
+        self.is_thorough = self._is_thorough_due(now)
         if self._reads_device and (was_thorough or self.is_thorough or now >= self._device_due):
             device = self._read_device(now, None, self.line if was_thorough else NO_LINE)
         found = (
@@ -149,6 +149,29 @@ class Meter:
         self._steps, self._readings_left = self._steps + 1, _THOROUGH_READINGS
         self.due = 0 if self.is_thorough or self._poll else now + self._gap
         return found
+
+    def set_detail(self, detailed: bool) -> None:
+        """In a coarse step no line is followed."""
+        now, self._is_resting = clock.now(), not detailed
+        if self._poll is not None:
+            self._poll.is_over, self._poll = True, None
+        self.is_thorough = self._is_thorough_due(now)
+        self.line, self._read_at, self._step_start = NO_LINE, now, now
+        self.due = 0 if self.is_thorough else now + self._gap
+
+    def end_coarse_step(self, now: int) -> tuple[int, int] | None:
+        """Memory and the step's peak on the host. None where `end_step` is needed instead."""
+        before = self._host
+        if before is None or now >= self._device_due or (after := self.host.level()) is None:
+            return None
+        self._host = after
+        if after[2] - before[2] < _WORTH_POLLING:
+            return after[0], max(before[0], after[0])
+        return after[0], peak_between(before, after)[1]
+
+    def _is_thorough_due(self, now: int) -> bool:
+        is_due = self._steps < _FIRST_THOROUGH_STEPS or now > self._thorough_due
+        return is_due and not self._is_resting
 
     def _read_host(self, now: int, frame: FrameType | None) -> None:
         poll, self._poll = self._poll, None

@@ -43,7 +43,7 @@ class ProcessMemory(Probe):
         for head, value in zip(self._heads, readings, strict=True):
             if value is not None:
                 session.journal.rows.extend(pack(head, since, since, value, thread))
-        self._steps += 1
+        self._steps = max(session.steps.done, self._steps + session.steps.detailed)
         if (in_use := (readings[0] or 0) + self.meter.on_device) > self.causes.search_above:
             self.causes.search_variables(self._steps, in_use)
         if self._steps >= self._next_weighing:
@@ -51,6 +51,18 @@ class ProcessMemory(Probe):
             session.write_reading("own_memory", session.journal.size())
             if (free := free_in_heap()) is not None:
                 session.write_reading("free_in_heap", free)
+
+    def set_detail(self, detailed: bool) -> None:
+        self.meter.set_detail(detailed)
+
+    def end_coarse_step(self, now: int) -> None:
+        """The readings of `each_step`, without its checks."""
+        if (found := self.meter.end_coarse_step(now)) is not None:
+            rows, thread = self.session.journal.rows, get_ident()
+            rows.extend(pack(self._heads[0], now, now, found[0], thread))
+            rows.extend(pack(self._heads[1], now, now, found[1], thread))
+        elif self.is_on:
+            self.each_step()
 
     def note_ending(self, error: BaseException | None) -> bool:
         """The program leaves the recorder with this. Returns whether memory ran out."""

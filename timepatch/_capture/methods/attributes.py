@@ -63,6 +63,17 @@ class TimedAttribute:
         if self._patch is not None and self._patch.active:
             self._patch.undo()
 
+    def rest(self, *, lift: bool) -> None:
+        """Time no call until `wake`. With `lift`, the wrapper is taken away meanwhile."""
+        self.receivers.resting = True
+        if lift and self._patch is not None:
+            self._patch.rest()
+
+    def wake(self) -> None:
+        self.receivers.resting = False
+        if self._patch is not None:
+            self._patch.wake()
+
     def _update_everyone(self) -> None:
         classes = self.receivers.classes
         covers_all = list(classes) == [self.place.owner]
@@ -108,7 +119,7 @@ class TimedAttribute:
     def _wrap_value(self, value: Any, instance: Any, cls: type) -> Any:
         if is_dynamo_compiling() or not callable(value) or isinstance(value, type):
             return value
-        if self.receivers.site(instance, cls) == NOBODY:
+        if self.receivers.resting or self.receivers.site(instance, cls) == NOBODY:
             return value
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -136,7 +147,7 @@ class TimedItems(TimedAttribute):
 
     def _wrap_value(self, value: Any, instance: Any, cls: type) -> Any:
         first = NOBODY if is_dynamo_compiling() else self.receivers.site(instance, cls)
-        if first == NOBODY:
+        if first == NOBODY or self.receivers.resting:
             return value
 
         def wrap_item(item: Any) -> Any:

@@ -96,6 +96,8 @@ class _Runner:
         self._paused, self._finished = ITEM, EDGE
 
     def advance(self, resume: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._journal.times_samples and self._paused == ITEM:
+            return resume(*args, **kwargs)
         if (around := self._journal.around_item) is not None:
             resume = functools.partial(around, resume)
         kind, start = self._paused, clock.now()
@@ -113,11 +115,12 @@ class _Runner:
             self._journal.write(self._site | kind, start, clock.now(), self._key)
 
     def items(self, made: Any) -> Generator[Any, Any, Any]:
-        resume, value = made.send, None
+        resume, value, journal = made.send, None, self._journal
         while True:
             try:
                 # Passed through a list so that this frame does not keep the item alive.
-                box = [self.advance(resume, value)]
+                is_timed = journal.times_samples or self._paused != ITEM
+                box = [self.advance(resume, value) if is_timed else resume(value)]
             except StopIteration as stop:
                 return stop.value
             try:

@@ -6,10 +6,11 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from timepatch._capture.methods import lazy, wrappers
 from timepatch._capture.methods.attributes import TimedAttribute, TimedItems
+from timepatch._capture.model import direct_forward_internals as compiler
 from timepatch._capture.model.forward_hooks import ForwardHooks
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.model.optimizers import Optimizers
@@ -21,6 +22,8 @@ from timepatch._patching.lookup import Place, defining_class, locate
 
 # Work in these stages may be queued on an accelerator, and may add to the autograd graph.
 _LAYER_STAGES = ("batch_transform", "forward", "loss")
+# Under a budget, these are timed only for some batches.
+_SAMPLE_STAGES = ("dataset", "transform", "collate")
 
 
 class Scope(enum.Enum):
@@ -58,11 +61,14 @@ class Timers(Probe):
         # Each timer, oldest first, with its mechanism: a `TimedAttribute` or another probe.
         self.by_target: IdentityMap[dict[Timer, Reference]] = IdentityMap()
         self._attributes = weakref.WeakValueDictionary[tuple[Any, ...], TimedAttribute]()
+        self._resting: list[TimedAttribute] = []  # a lifted wrapper can't keep its own alive
+        self._awaits_compiler = self._has_compiled = False
 
     @property
     def may_run_in_workers(self) -> bool:
         return any(
-            attribute.receivers and key[-1] == "call" for key, attribute in self._all_attributes()
+            attribute.receivers and key[-1] in ("call", *_SAMPLE_STAGES)
+            for key, attribute in self._all_attributes()
         )
 
     def stop(self) -> None:
@@ -71,6 +77,45 @@ class Timers(Probe):
                 attribute.unpatch()
         self.by_target.clear()
         self._attributes.clear()
+        self._resting = []
+
+    def set_detail(self, detailed: bool) -> None:
+        self.time_samples(detailed)
+
+    def time_samples(self, wanted: bool) -> None:
+        """Under a budget: put back the timers of samples and transforms, or lift them."""
+        if wanted is self.session.journal.times_samples:
+            return
+        self.session.journal.times_samples = wanted
+        if wanted:
+            while self._resting:
+                self._resting.pop().wake()
+        else:
+            for key, attribute in self._all_attributes():
+                self._rest(attribute, key[-1])
+
+    def _rest(self, attribute: TimedAttribute, stage: str) -> None:
+        if stage not in _SAMPLE_STAGES or attribute.receivers.resting:
+            return
+        if not self._awaits_compiler:
+            self._awaits_compiler = True
+            self.when_imported(compiler.COMPILER, self._follow_compiler)
+        # Compiled code may depend on a transform, or on `Module.__call__`, staying as it was.
+        may_be_compiled = stage != "dataset" and (self._has_compiled or compiler.has_compiled())
+        self._resting.append(attribute)
+        # An iterator that is made now will still be in use when detail is next wanted.
+        attribute.rest(lift=not may_be_compiled and attribute.place.name != "__iter__")
+
+    def _follow_compiler(self, module: Any) -> None:
+        self.intercept(*compiler.start_of_compiling(module), self._before_compiling)
+
+    def _before_compiling(self, original: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        if not self._has_compiled and not self.session.journal.times_samples:
+            with contained("make way for the compiler"):
+                self._has_compiled = True
+                self.time_samples(True)
+                self.time_samples(False)
+        return original(*args, **kw)
 
     def add(self, target: Any, timer: Timer) -> None:
         """Adding the same timer again changes nothing."""
@@ -79,6 +124,9 @@ class Timers(Probe):
             return
         mechanism = self._mechanism(target, timer)
         mechanism.set(target, timer.site, timer.stage, as_class=timer.scope is Scope.CLASS)
+        is_sample = timer.scope is not Scope.TRAINER and isinstance(mechanism, TimedAttribute)
+        if is_sample and not self.session.journal.times_samples:
+            self._rest(cast(TimedAttribute, mechanism), timer.stage)
         self.by_target[target] = timers | {timer: weakref.ref(mechanism)}
         self.session.undo.add_for(target, timer, lambda target: self._uninstall(target, timer))
         cls = target if timer.scope is Scope.CLASS else type(target)
@@ -152,6 +200,8 @@ class Timers(Probe):
         stage = timer.stage if timer.stage in (*_LAYER_STAGES, "optimizer") else "call"
         if timer.scope is Scope.TRAINER:
             stage = "callback"
+        elif self.session.steps.budget is not None and timer.stage in _SAMPLE_STAGES:
+            stage = timer.stage
         key = (kind, id(place.owner), timer.attribute, place.on_instances, stage)
         wrap = functools.partial(self._wrap, timer.attribute, stage)
         return self._attributes.setdefault(key, kind(place, wrap))

@@ -22,12 +22,13 @@ NOBODY = -1
 class Receivers:
     """Whose calls of one method are timed, and under which site."""
 
-    __slots__ = ("classes", "everyone", "instances")
+    __slots__ = ("classes", "everyone", "instances", "resting")
 
     def __init__(self, everyone: int = NOBODY) -> None:
         self.instances: IdentityMap[int] = IdentityMap()
         self.classes: dict[type, int] = {}
         self.everyone = everyone  # set only while one site covers every caller
+        self.resting = False  # set while a budget leaves all of them untimed
 
     def __bool__(self) -> bool:
         return bool(self.instances or self.classes or self.everyone != NOBODY)
@@ -54,7 +55,7 @@ def timed(
 
     def timed_call(*args: Any, **kwargs: Any) -> Any:
         nonlocal depth
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or receivers.resting:
             return original(*args, **kwargs)
         head = by_id.get(id(args[0]), receivers.everyone) if by_id and args else receivers.everyone
         if head < 0 and (head := receivers.site_of_call(args)) < 0:
@@ -84,7 +85,7 @@ def timed_lookup(
 
     def timed_call(*args: Any, **kwargs: Any) -> Any:
         nonlocal depth
-        if is_dynamo_compiling() or not args:
+        if is_dynamo_compiling() or receivers.resting or not args:
             return original(*args, **kwargs)
         head = by_id.get(id(args[0]), receivers.everyone)
         if head < 0 and (head := receivers.site_of_call(args)) < 0:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -41,6 +41,9 @@ class Backward(Probe):
         self._ran_to = 0  # nodes with lower numbers were there during an earlier pass
         self._route: Route | None = None
         self._last_shape: list[int] = []
+        self._on_host: int | None = (
+            None  # the device's bits in the last pass's row, if it had no marks
+        )
 
     def start(self) -> None:
         if (names := torch_internals.need("backward passes")) is None:
@@ -53,9 +56,17 @@ class Backward(Probe):
     def stop(self) -> None:
         self._layers.next_node_number = None
 
+    def set_detail(self, detailed: bool) -> None:
+        """Coarse steps have made nodes that no route knows of."""
+        running = self._layers.thread.running
+        if detailed and running.tape is self._layers.ownership.main_tape:
+            self._mark = Mark(len(running.tape.numbers), running.numbering())
+
     def _run(self, original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (running := self._layers.thread.running).muted:
             return original(outputs, *args, **kwargs)
+        if not self.session.steps.detailed and self._on_host is not None:
+            return self._run_coarsely(self._on_host, original, outputs, args, kwargs)
         since, session = clock.now(), self.session
         try:
             device, on_device = self._device.locate(outputs)
@@ -75,13 +86,12 @@ class Backward(Probe):
         session.steps.learn()
         key = self._outer_pass = next(self._passes) & SITE_MASK
         tape = self._layers.ownership.main_tape
-        memory = self._layers.memory
+        memory = self._layers.memory if session.steps.detailed else None
         is_measured = memory is not None and memory.wants_pass and memory.before_backward()
         hooks = self._attach(outputs, args, kwargs, tape, self._mark, clocked)
-        accumulates = kwargs.get("accumulate_grad", True)
-        name = "torch.autograd.backward" if accumulates else "torch.autograd.grad"
-        head = session.site_named(name, "backward") | BACKWARD
-        head |= session.journal.word(device or "") << DEVICE_SHIFT
+        where = session.journal.word(device or "") << DEVICE_SHIFT
+        head = self._head(kwargs) | where
+        self._on_host = None if clocked and self._device.enabled else where
         try:
             self._after_pass[key] = []
             with Stopwatch(session, head, key, self._device, clocked, since):
@@ -95,9 +105,33 @@ class Backward(Probe):
             self._mark = Mark(len(tape.numbers), running.numbering()) if is_main else None
             self._ran_to = self._mark.number if self._mark else self._ran_to
             session.overhead += clock.now() - since
-            for action in self._after_pass.pop(key, ()):
-                with contained("finish a step"):
-                    action()
+            _run_all(self._after_pass.pop(key, ()))
+
+    def _run_coarsely(
+        self, where: int, original: Callable[..., Any], outputs: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """A row for the whole pass, and no hooks."""
+        if torch_internals.in_backward():
+            return original(outputs, *args, **kwargs)
+        session = self.session
+        session.steps.learn()
+        key = self._outer_pass = next(self._passes) & SITE_MASK
+        head, start = self._head(kwargs) | where, clock.now()
+        try:
+            self._after_pass[key] = []
+            return original(outputs, *args, **kwargs)
+        except BaseException as error:
+            head |= session.journal.failure(error)
+            raise
+        finally:
+            session.journal.write(head, start, clock.now(), key)
+            if actions := self._after_pass.pop(key, None):
+                _run_all(actions)
+
+    def _head(self, kwargs: dict[str, Any]) -> int:
+        accumulates = kwargs.get("accumulate_grad", True)
+        name = "torch.autograd.backward" if accumulates else "torch.autograd.grad"
+        return self.session.site_named(name, "backward") | BACKWARD
 
     def after_pass(self, action: Callable[[], None]) -> None:
         """Do this once the pass that we are in has ended, on its caller's thread; or else now."""
@@ -114,7 +148,8 @@ class Backward(Probe):
         accelerator: str | None,
     ) -> Hooks:
         layers, journal, key = self._layers, self.session.journal, self._outer_pass
-        if layers.next_node_number is None or torch_internals.is_autograd_compiled():
+        can_follow = layers.next_node_number is not None and self.session.steps.detailed
+        if not can_follow or torch_internals.is_autograd_compiled():
             return Hooks(journal, key)
         try:
             _, graph_is_kept, creates_graph, *inputs = args
@@ -183,3 +218,9 @@ class Backward(Probe):
             with torch_internals.plain_tensors():
                 self._tensors_have_hooks |= not tensor.is_leaf
         return original(tensor, *args, **kw)
+
+
+def _run_all(actions: Iterable[Callable[[], None]]) -> None:
+    for action in actions:
+        with contained("finish a step"):
+            action()

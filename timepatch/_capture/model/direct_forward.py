@@ -147,7 +147,7 @@ class DirectForward(Probe):
         layers, watched, counted = self._layers, self._watched.by_id, counting_depth(original)
 
         def timed_forward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not args:
+            if is_dynamo_compiling() or not args or layers.thread.running.skipping:
                 return original(*args, **kwargs)
             # A subclass's `super().forward(x)` arrives with another function's id.
             if watched.get(id(args[0])) == forward_id and not _is_being_called(args[0]):

@@ -30,7 +30,7 @@ from timepatch._capture.torch_internals import is_compiled, is_compiling, is_con
 from timepatch._faults import contained, warn_of_fault
 from timepatch._patching.functions import FunctionPatch, can_redirect
 from timepatch._patching.identity import IdentityMap, reference
-from timepatch._patching.patches import Patch
+from timepatch._patching.patches import Patch, unpatched
 from timepatch._patching.recursion import counting_depth
 from timepatch._recording import clock
 from timepatch._recording.rows import DEVICE_SHIFT, LAYER, RECOMPUTING, StepRule
@@ -65,6 +65,7 @@ class Running:
         "numbering",
         "owner",
         "simple",
+        "skipping",
         "stage",
         "tape",
         "thread",
@@ -82,6 +83,7 @@ class Running:
         self.flags = 0  # the bits that the rows of its layers have in common
         self.simple = False  # whether its layers can take the short path
         self.muted = False  # inside a compiled module
+        self.skipping = False  # inside an outermost call of a coarse step
 
 
 class _PerThread(threading.local):
@@ -106,13 +108,16 @@ class Layers(Probe):
         self.called: set[int] = set()
         self.compiled: set[int] = set()
         self._first_model: int | None = None
+        # The head of each outermost call's latest row, by site and by whether gradients were on.
+        # None if it had marks on a device, which a coarse step then makes too.
+        self._heads: dict[tuple[int, bool], int | None] = {}
         self._originals: IdentityMap[Callable[[], Any]] = IdentityMap()
         self.next_key = itertools.count().__next__
         self.memory: LayerMemory | None = None  # while that probe is on
         self.on_keywords: Callable[[int, Any], None] | None = None  # hears a model's site and these
 
     def start(self) -> None:
-        call: Any = vars(torch.nn.Module)["__call__"]
+        call: Any = unpatched(torch.nn.Module, "__call__")  # a timed transform has a wrapper there
         # TorchDynamo skips `__call__` only while it is the very function that torch defined.
         if torch_internals.is_plain_module_call(call):
             self.keep(ModuleCallPatch(call, self, IGNORED).apply())
@@ -181,6 +186,9 @@ class Layers(Probe):
         return 0 if is_control_flow(error) else self.session.journal.failure(error)
 
     def _meet(self, module: Any) -> Layer:
+        session = self.session
+        if self.thread.running.skipping or (session.thread.loading and not session.steps.detailed):
+            return IGNORED
         with contained("look at a new module"):
             return self._recognise(module)
         return IGNORED
@@ -228,14 +236,31 @@ class Layers(Probe):
     def run(self, layer: Layer, function: Function, args: Any, kwargs: Any) -> Any:
         """An outermost call, a loss, a compiled module, or a layer away from its model's device."""
         inside = self.thread.running
-        if inside.muted or inside.stage == layer.stage == "loss" or is_compiling():
+        is_hidden = inside.muted or inside.skipping or inside.stage == layer.stage == "loss"
+        if is_hidden or is_compiling():
             return function(*args, **kwargs)
-        since, key, tape = clock.now(), self.next_key(), inside.tape
+        since, steps, skips = clock.now(), self.session.steps, False
+        if inside.stage:
+            recomputing = inside.flags & RECOMPUTING
+        else:
+            recomputing = 0
+            try:
+                recomputing = RECOMPUTING if torch_internals.in_backward() else 0
+                self._before_outermost(inside, layer, args, kwargs, bool(recomputing))
+            except Exception as error:
+                warn_of_fault("time a layer", error)
+            if not steps.detailed:
+                kind = layer.site, torch.is_grad_enabled()
+                head = None if recomputing else self._heads.get(kind)
+                if recomputing or head is not None:
+                    return self._run_coarsely(inside, layer, head, function, args, kwargs)
+                skips = kind in self._heads  # or else its layers might never be seen
+        key, tape = self.next_key(), inside.tape
         outer = inside.owner, inside.stage, inside.word, inside.flags, inside.simple, inside.muted
         outer_device = inside.device
         try:
             try:
-                stopwatch = self._enter(inside, layer, key, args, kwargs, since)
+                stopwatch = self._enter(inside, layer, key, (args, kwargs), since, recomputing)
             except Exception as error:
                 warn_of_fault("time a layer", error)
                 stopwatch = None
@@ -243,13 +268,14 @@ class Layers(Probe):
                 return function(*args, **kwargs)
             first_node = inside.numbering()
             tape.log(first_node, inside.owner)
+            inside.skipping = skips
             with stopwatch:
                 result = function(*args, **kwargs)
         finally:
             inside.owner, inside.stage, inside.word, inside.flags, inside.simple, inside.muted = (
                 outer
             )
-            inside.device = outer_device
+            inside.device, inside.skipping = outer_device, False
             tape.log(inside.numbering(), inside.owner)
         if (memory := self.memory) is not None and memory.looking:
             memory.leave(key, result)
@@ -261,17 +287,31 @@ class Layers(Probe):
                 self.ownership.label(tape, made, (args, kwargs), result)
         return result
 
+    def _run_coarsely(
+        self, inside: Running, layer: Layer, head: int | None, call: Function, *inputs: Any
+    ) -> Any:
+        """An outermost call with nothing timed inside it. With no `head`, it gets no row."""
+        journal, start = self.session.journal, clock.now()
+        try:
+            inside.skipping = True
+            result = call(*inputs[0], **inputs[1])
+        except BaseException as error:
+            head = None if head is None else head | self.failure(error)
+            raise
+        finally:
+            inside.skipping = False
+            if head is not None:
+                journal.write(head, start, clock.now(), self.next_key())
+        if (modes := self.session.steps.modes) and modes.inference:
+            modes.returned(layer.site, layer.stage)
+        return result
+
     def _enter(
-        self, running: Running, layer: Layer, key: int, args: Any, kwargs: Any, since: int
+        self, running: Running, layer: Layer, key: int, inputs: Any, since: int, recomputing: int
     ) -> Stopwatch | None:
         """Make this call the one that the thread is inside of. None if timing has just ended."""
-        session, (site, stage, whole) = self.session, layer
+        session, (site, stage, whole), (args, kwargs) = self.session, layer, inputs
         module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
-        if running.stage:
-            recomputing = running.flags & RECOMPUTING
-        else:
-            recomputing = RECOMPUTING if torch_internals.in_backward() else 0
-            self._before_outermost(running, layer, module, (args, kwargs), bool(recomputing))
         if session.stopped:
             return None
         device, on_device = None if self._device.in_use() else host_device(args), False
@@ -280,14 +320,16 @@ class Layers(Probe):
         if device is not None:
             running.word = session.journal.word(device)
         running.flags = LAYER | running.word << DEVICE_SHIFT | recomputing
-        memory = None if recomputing else self.memory
+        memory = None if recomputing or not session.steps.detailed else self.memory
         if memory is not None and (memory.looking or not running.stage):
-            memory.enter(site, key, running, (args, kwargs))
+            memory.enter(site, key, running, inputs)
+        has_marks = self._device.enabled and on_device
+        if session.steps.budget is not None and not (running.stage or recomputing):
+            self._heads[site, torch.is_grad_enabled()] = None if has_marks else site | running.flags
         has_gradients = stage == "forward" or stage == "loss"
         running.owner = key << WORD_BITS | running.word if has_gradients else NO_OWNER
         running.stage = stage
         running.muted = whole or (module is not None and is_compiled(module) is not None)
-        has_marks = self._device.enabled and on_device
         running.device = device if has_marks else None
         # Once an accelerator is in use, a model on the host may have layers that are not.
         running.simple = stage == "forward" and not running.muted
@@ -299,23 +341,27 @@ class Layers(Probe):
         return Stopwatch(session, site | running.flags, key, self._device, clocked, since)
 
     def _before_outermost(
-        self, running: Running, layer: Layer, module: Any, inputs: Any, is_recomputed: bool
+        self, running: Running, layer: Layer, args: Any, kwargs: Any, is_recomputed: bool
     ) -> None:
         session, tape = self.session, running.tape
         if not len(tape.owners) == len(tape.numbers) <= LONGEST_TAPE:
             tape.tidy()
         running.numbering = self.next_node_number or int
-        self.called.add(layer.site)
+        if layer.site not in self.called:
+            self.called.add(layer.site)
+            if session.steps.budget is not None:
+                session.steps.budget.see_more()
         if layer.stage == "forward" and not (session.thread.loading or is_recomputed):
             session.steps.computed += 1
             if self._first_model is None:
                 self._first_model = layer.site
             if layer.site == self._first_model:
                 session.steps.beat(StepRule.MODEL)
-            if inputs[1] and self.on_keywords is not None:
-                self.on_keywords(layer.site, inputs[1])
+            if kwargs and self.on_keywords is not None:
+                self.on_keywords(layer.site, kwargs)
             if session.steps.modes is not None:
-                session.steps.modes.forward(layer.site, module, inputs)
+                module = args[0] if args and isinstance(args[0], torch.nn.Module) else None
+                session.steps.modes.forward(layer.site, module, (args, kwargs))
                 if session.steps.window is not None:
                     session.steps.check_window()
 

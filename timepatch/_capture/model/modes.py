@@ -52,7 +52,7 @@ class Modes(Observer):
         super().__init__(session)
         self.inference: _Inference | None = None
         self._infers: bool | None = None
-        self._thread: int | None = None  # the one that trains
+        self.thread: int | None = None  # the one that trains
         self._awaits_backward = False
         self._batch_sizes: dict[int, int | None] = {}  # by site, of the models that train
         self._seen_in_train_mode: set[int] = set()
@@ -78,11 +78,11 @@ class Modes(Observer):
         has_gradients, train_mode = torch.is_grad_enabled(), module is None or module.training
         # A model that was never in train mode may be trained as it is.
         trains = has_gradients and (train_mode or site not in self._seen_in_train_mode)
-        if not trains and self._thread not in (None, get_ident()):
+        if not trains and self.thread not in (None, get_ident()):
             return
         steps = self.session.steps
         if trains:
-            self._thread = get_ident()
+            self.thread = get_ident()
             if train_mode:
                 self._seen_in_train_mode.add(site)
             if site not in self._batch_sizes:
@@ -112,7 +112,7 @@ class Modes(Observer):
 
     def boundary(self) -> None:
         """The loop asks for a batch, or has finished with a loader."""
-        if self._thread not in (None, get_ident()):
+        if self.thread not in (None, get_ident()):
             return
         if self.inference is not None:
             if self.session.steps.has_batch and not self._step_trains:  # the whole step is one

@@ -43,11 +43,13 @@ def _body(self: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # first, since Dynamo can't read our constant
         return (self._call_impl if compiled is None else compiled)(*args, **kwargs)
     needs: Any = "<what the body needs>"
+    running = needs.thread.running
+    if running.skipping:
+        return (self._call_impl if compiled is None else compiled)(*args, **kwargs)
     layer = needs.known.get(id(self))
     if layer is needs.ignored and compiled is None:
         needs.layers.passed_over += 1
         return self._call_impl(*args, **kwargs)
-    running = needs.thread.running
     site, stage, whole = layer or needs.ignored
     if not running.simple or stage != "forward" or whole or compiled is not None:
         return needs.slow_call(self, *args, **kwargs)

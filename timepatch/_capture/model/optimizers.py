@@ -52,6 +52,7 @@ class Optimizers(Probe):
         self.known: IdentityMap[int] = IdentityMap()
         self._first: int | None = None
         self._stepper: int | None = None
+        self._heads: dict[int, int | None] = {}  # of each site's last row; None if it had marks
         self._thread = _Thread()
 
     def start(self) -> None:
@@ -126,6 +127,10 @@ class Optimizers(Probe):
     def _begin(self, site: int, optimizer: Any, since: int) -> tuple[int, Stopwatch]:
         session = self.session
         session.steps.learn()
+        if not session.steps.detailed and (last := self._heads.get(site)) is not None:
+            stopwatch = Stopwatch(session, last)
+            stopwatch.start = clock.now()
+            return site, stopwatch
         try:
             device, on_device = self._device.locate(_first_parameters(optimizer))
         except Exception as error:
@@ -133,6 +138,7 @@ class Optimizers(Probe):
             device, on_device = None, False
         head = site | session.journal.word(device or "") << DEVICE_SHIFT
         clocked = device if on_device else None
+        self._heads[site] = None if clocked and self._device.enabled else head
         stopwatch = Stopwatch(session, head, NO_KEY, self._device, clocked, since)
         stopwatch.__enter__()  # no `with` block can reach from one hook to the other
         return site, stopwatch

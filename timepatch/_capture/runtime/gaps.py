@@ -110,7 +110,7 @@ class Gaps(Probe):
                 attribute = mechanism()
                 if attribute is None:  # our wrapper was overwritten, and has been collected
                     self._check_timer(target, timer, None, ways_in)
-                elif isinstance(attribute, TimedAttribute):
+                elif isinstance(attribute, TimedAttribute) and not attribute.receivers.resting:
                     place = attribute.place
                     key = id(place.owner), _CODE if place.is_function else place.name
                     self._check_timer(target, timer, by_place.get(key), ways_in)

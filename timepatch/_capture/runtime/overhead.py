@@ -57,7 +57,8 @@ class Overhead(Observer):
         super().__init__(session)
         self._layers, self._device = session.probe(Layers), session.probe(DeviceTimer)
         self._trials: collections.deque[_Trial] = collections.deque(maxlen=_TRIALS_KEPT)
-        self._next_trial = self._clocked = self._call = 0
+        self._next_trial = self._call = 0
+        self.clocked = 0  # nanoseconds, in all the steps so far
         self._scratch, self._samples, receivers = Journal(1 << 62), _Samples(), Receivers()
         receivers.instances[self._samples] = 0
         self._timed = timed_lookup(_Samples.__getitem__, receivers, self._scratch)
@@ -73,9 +74,9 @@ class Overhead(Observer):
         session.overhead = layers.passed_over = 0
         if spent:
             spent += min(round(_EVICTION * spent), _MOST_EVICTION)
-            self._clocked += spent
+            self.clocked += spent
             session.write_reading("overhead", spent)
-        if clock.now() > self._next_trial:
+        if session.steps.detailed and clock.now() > self._next_trial:
             self._try_timers()
 
     def after_spill(self) -> None:
@@ -86,7 +87,7 @@ class Overhead(Observer):
         journal = self.session.journal
         costs = {kind: sum(cost) for kind, cost in journal.costs.items()}
         in_rows = sum(costs.get(kind, self._call) * n for kind, n in journal.kinds().items())
-        environment["overhead"] = (self._clocked + self.session.overhead + in_rows) / 1e9
+        environment["overhead"] = (self.clocked + self.session.overhead + in_rows) / 1e9
 
     def _try_timers(self) -> None:
         self._scratch.rows.clear()

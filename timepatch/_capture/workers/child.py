@@ -22,6 +22,9 @@ from timepatch._faults import contained
 from timepatch._recording import multiprocessing_internals as internals
 from timepatch._recording.mailbox import Address, Line
 
+# Nanoseconds. Sending costs more than loading a quick batch, so under a budget it waits for more.
+_BETWEEN_COARSE_FLUSHES = 50_000_000
+
 
 class Child(Observer):
     """Sends rows before the process says anything else, and when it ends.
@@ -35,6 +38,7 @@ class Child(Observer):
         super().__init__(session)
         self._timers, self._fetching = session.probe(Timers), session.probe(Fetching)
         self._line: Line | None = None
+        self._next_flush = 0
 
     @property
     def address(self) -> Address | None:
@@ -93,7 +97,12 @@ class Child(Observer):
             self.session.stop()
 
     def _put(self, original: Callable[..., Any], queue: Any, *args: Any, **kwargs: Any) -> Any:
-        self._fetching.sending(args[0] if args else None)
+        fetch, steps = self._fetching.sending(args[0] if args else None), self.session.steps
+        if fetch is not None and steps.budget is not None:
+            if not steps.detailed and fetch.made_batch and fetch.end < self._next_flush:
+                return original(queue, *args, **kwargs)
+            self._next_flush = fetch.end + _BETWEEN_COARSE_FLUSHES
+            steps.budget.switch(detailed=False)
         return self._flush_before(original, queue, *args, **kwargs)
 
     def _flush_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

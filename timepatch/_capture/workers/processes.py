@@ -35,7 +35,7 @@ from timepatch._recording import clock
 from timepatch._recording import multiprocessing_internals as internals
 from timepatch._recording.loader_events import FORKSERVER_START
 from timepatch._recording.mailbox import Address, Mailbox
-from timepatch._recording.rows import Event
+from timepatch._recording.rows import ROW, Event
 
 __all__ = ["Processes", "Ticket", "session_for"]
 
@@ -62,6 +62,7 @@ class Processes(Probe):
         self._child = session.probe(Child)
         self._dropped: dict[str, str] | None = None  # known once another process is needed
         self._thread = _Thread()
+        self.rows_collected = 0
         self._collected_at = time.monotonic()
 
     def start(self) -> None:
@@ -84,6 +85,7 @@ class Processes(Probe):
         with uninterrupted():
             arrived = self.mailbox.collect()
             if arrived:
+                self.rows_collected += sum(len(block.rows) for block in arrived) // ROW.size
                 journal.spill()  # at the limit, the loop's own rows come first
                 journal.add_all(arrived)
         self._collected_at = time.monotonic()
@@ -98,7 +100,8 @@ class Processes(Probe):
         address = self._child.address or self._own_address()
         session = self.session
         where = (self._key, self.owner, session.journal.limit)
-        return address and Ticket(*where, address, session.listed, session.is_profiling)
+        budget = None if session.steps.budget is None else type(session.steps.budget)
+        return address and Ticket(*where, address, session.listed, session.is_profiling, budget)
 
     def _own_address(self) -> Address | None:
         if self._dropped is None:
@@ -211,6 +214,8 @@ def session_for(ticket: Ticket) -> Session:
         session = Session(ticket.probes, Options(ticket.limit), ticket.key)
         session.become_child()
         session.start(profiling=ticket.is_profiling)
+        if ticket.budget is not None:
+            session.probe(ticket.budget).switch_on()
         session.probe(Processes).owner = ticket.owner
         session.probe(Child).report_to(ticket.address)
     return session

@@ -1,0 +1,129 @@
+"""Choose which steps are timed in detail, so that timing costs no more than its budget."""
+
+from __future__ import annotations
+
+import collections
+import random
+import statistics
+
+# A new loop or model is timed in detail for this many steps, which outlasts any warm-up.
+FIRST_STEPS = 8
+_COSTS_KEPT = 5  # the median of these forgets a first step, and one that lost its core
+# Claimed costs leave out that the code of a lone detailed step is cold. Where they are this share
+# of a step, the step's own length shows the rest through the noise, up to this many times as much.
+_SHOWS_IN_A_STEP, _MOST_UNCLAIMED = 0.05, 3
+# This share of the budget is saved up for slow steps, to at most this many detailed ones.
+_SAVED, _MOST_SAVED = 0.25, 32
+_MOST_DEBT = 64  # detailed steps; a program that makes a new model at every step gets no more
+# Steps have turned slow when their recent mean is this many times their long one.
+_SLOW, _RECENT, _LONG = 1.2, 1 / 8, 1 / 128
+_CHANCE_WHEN_SLOW = 0.5  # not all, since the others show what detail adds
+_MOST_COUNTED = 2  # times the long mean, so that one stall is not taken for a slowdown
+_STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
+_STALLS_KEPT = 4
+
+
+class Schedule:
+    """Steps are numbered from 1, and may be asked about before they begin. Times are nanoseconds.
+
+    Chance has no rhythm that could fall in with periodic work. The seed is fixed so that ranks,
+    which all wait for the slowest, tend to choose the same steps.
+    """
+
+    def __init__(self, budget: float) -> None:
+        self._budget, self._draw = budget, random.Random(0).random
+        self.step = 0  # under way; 0 is the program's set-up
+        self._decided, self._chosen = FIRST_STEPS, set(range(FIRST_STEPS + 1))
+        self._chance = 1.0
+        self._claimed: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
+        self._lengths: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
+        self.cost = 1.0  # of a detailed step
+        self._recent = self._long = self._mean = 0.0  # of a step; only the last counts stalls whole
+        self._savings = 0.0
+        self._stalls: collections.deque[int] = collections.deque(maxlen=_STALLS_KEPT)
+
+    def is_chosen(self, step: int) -> bool:
+        while self._decided < step:
+            self._decided += 1
+            if (drawn := self._draw()) < self._chance:
+                self._chosen.add(self._decided)
+            elif self._recent > _SLOW * self._long and drawn < _CHANCE_WHEN_SLOW:
+                self._spend_on(self._decided, debt=0)
+        return step in self._chosen
+
+    def insist(self, first: int) -> None:
+        """Something new runs from this step on."""
+        for step in range(first, first + FIRST_STEPS):
+            self._spend_on(step, debt=_MOST_DEBT)
+
+    def next_step(self, took: int, claimed: float | None) -> bool:
+        """Whether the next step is chosen. `claimed` is our cost in this one, if it is detailed."""
+        self._chosen.discard(self.step)
+        if claimed is not None and self.step:
+            self._learn_cost(took, claimed)
+        if self.step > FIRST_STEPS:
+            self._follow(took if claimed is None else max(took - self.cost, self._long / 2))
+        self.step += 1
+        return self.is_chosen(self.step)
+
+    def _learn_cost(self, took: int, claimed: float) -> None:
+        self._claimed.append(claimed)
+        self._lengths.append(took)
+        cost, length = statistics.median_low(self._claimed), statistics.median_low(self._lengths)
+        if self.step <= FIRST_STEPS:
+            self._recent = self._long = self._mean = max(length - cost, length / 10)
+            self._savings = _MOST_SAVED * cost / 2
+        elif cost > _SHOWS_IN_A_STEP * length:
+            cost = min(max(length - self._recent, cost), _MOST_UNCLAIMED * cost)
+        self.cost = max(cost, 1.0)
+        self._follow(self._recent)
+
+    def _follow(self, took: float) -> None:
+        long = self._long
+        counted = took if took < _MOST_COUNTED * long else _MOST_COUNTED * long
+        self._recent += _RECENT * (counted - self._recent)
+        self._long += _LONG * (counted - long)
+        self._mean += _LONG * (took - self._mean)
+        if self._savings < _MOST_SAVED * self.cost:
+            self._savings += _SAVED * self._budget * took
+        # Unless every step can be paid for, up to half is left for savings and the other steps.
+        paid_for = self._budget * self._mean / self.cost
+        self._chance = paid_for * (1 + paid_for) / 2
+        if took > _STALL * long + _SHORTEST_STALL:
+            self._expect_another_stall()
+
+    def _expect_another_stall(self) -> None:
+        """Chance would seldom hit a periodic one. A stray stall may have come in between."""
+        beats = {self.step - earlier for earlier in self._stalls}
+        steady = [beat for beat in beats if self.step - 2 * beat in self._stalls]
+        for beat in steady or sorted(beats)[:1]:
+            self._spend_on(self.step + beat, debt=0 if steady else -_MOST_SAVED // 4)
+        self._stalls.append(self.step)
+
+    def _spend_on(self, step: int, *, debt: int) -> None:
+        """`debt` is how many detailed steps we may owe; if negative, how many must stay saved."""
+        if step > self.step and step not in self._chosen and self._savings > -debt * self.cost:
+            self._chosen.add(step)
+            self._savings -= self.cost
+
+
+class PassPlan:
+    """For a pass whose batches are loaded before their steps begin: which step will get each."""
+
+    def __init__(self, step: int) -> None:
+        self.is_ahead = False  # set once a batch has been loaded in that way
+        self.detailed: set[int] = set()  # the tasks that were loaded in detail, until they are used
+        self._step, self._first_task, self._used, self._per_step = step, 0, 0, 1
+
+    def step_of(self, task: int) -> int:
+        return self._step + (task - self._first_task) // self._per_step
+
+    def use(self, task: int, step: int) -> bool:
+        """The loop takes this batch in this step. Returns whether it was loaded in detail."""
+        if step != self._step or not self._used:
+            self._step, self._first_task = step, task
+            self._used, self._per_step = 0, self._used or 1
+        self._used += 1
+        was_detailed = task in self.detailed
+        self.detailed.discard(task)
+        return was_detailed
