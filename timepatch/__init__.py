@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         untime_method,
         untime_method_class,
     )
+    from timepatch._monitor import monitor
     from timepatch._output.text.comparison import Comparison
     from timepatch._output.text.report import Report
     from timepatch._profile import profile
@@ -39,6 +40,7 @@ _HOMES = {
     "compare": "_timings",
     "load": "_timings",
     "load_ipython_extension": "_magic",
+    "monitor": "_monitor",
     "profile": "_profile",
     "span": "_by_hand",
     "step": "_by_hand",
@@ -61,6 +63,7 @@ __all__ = [
     "compare",
     "load",
     "load_ipython_extension",
+    "monitor",
     "profile",
     "span",
     "step",

@@ -60,7 +60,8 @@ class Timings:
         """A row per step. The stage columns and `other` add up to `duration`."""
         from timepatch._tables.schema import PUBLIC_STEPS
 
-        return self._recording().steps[list(PUBLIC_STEPS)].copy()
+        steps = self._recording().steps[list(PUBLIC_STEPS)].copy()
+        return steps.assign(detailed=steps["detailed"].fillna(True))
 
     def lines(self) -> pd.DataFrame:
         """A row per source line of yours that was timed, the slowest of each loop first."""
@@ -137,7 +138,7 @@ class Timings:
 
 
 def load(*paths: str | os.PathLike[str]) -> Timings:
-    """Open saved recordings. Several paths are merged as the ranks of one job."""
+    """Open saved recordings, or a monitored run's folder. Several paths are merged as the ranks of one job."""
     from timepatch._storage.parquet import load_recording
 
     return Timings(load_recording(*paths))

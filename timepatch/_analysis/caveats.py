@@ -9,6 +9,7 @@ import numpy as np
 
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import condense
+from timepatch._analysis.ending import about_folder
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.ranks import missing_ranks
 from timepatch._analysis.recorded import environment_of
@@ -44,6 +45,7 @@ def about_recording(recording: Recording, rank: int) -> Iterator[str]:
         by_reason[str(reason).rstrip(".")].append(name)
     for reason, names in by_reason.items():
         yield f"Not measured: {listed(names, 3)} ({reason})."
+    yield from about_folder(recording, rank)
     yield from _about_gaps(recording, rank)
     yield from _about_overhead(recording, rank)
 

@@ -12,6 +12,7 @@ from timepatch._analysis.blame import made_specific
 from timepatch._analysis.breakdown import Breakdown, break_down
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import condense
+from timepatch._analysis.ending import abrupt_end
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop, find_loops
 from timepatch._analysis.memory import MemoryUse, memory_use
@@ -55,6 +56,11 @@ class Diagnosis:
 
 
 def diagnose(recording: Recording) -> Diagnosis:
+    found, ending = _diagnose(recording), abrupt_end(recording)
+    return replace(found, verdict=f"{ending} {found.verdict}") if ending else found
+
+
+def _diagnose(recording: Recording) -> Diagnosis:
     every_loop = find_loops(recording)
     if not every_loop:
         return _without_steps(recording)
@@ -166,7 +172,7 @@ def _outside(recording: Recording, rank: int) -> tuple[Node, ...]:
     around -= np.bincount(calls.parent + 1, calls.table["duration"], len(calls) + 1)[1:]
     # A call around the loop is no time outside it.
     return _total_times(
-        Calls(calls.table.take(~(around > _AROUND_THE_LOOP * calls.table["duration"])))
+        Calls(calls.table.take(around <= _AROUND_THE_LOOP * calls.table["duration"]))
     )
 
 

@@ -16,6 +16,7 @@ from timepatch._recording.marks import Marks
 from timepatch._recording.rows import (
     ERROR_SHIFT,
     KIND_MASK,
+    KIND_SHIFT,
     NO_KEY,
     ROW,
     Block,
@@ -53,6 +54,7 @@ class Journal:
         self._notes: list[Note] = []
         self._blocks: list[Block] = []
         self._kinds, self._blocks_counted = Counter[int](), 0
+        self._counts_kinds = False
         self._kept, self._born = 0, time.perf_counter_ns()
         self._sealed = 0  # bytes of rows
         self._make_room()
@@ -114,7 +116,7 @@ class Journal:
         for block in blocks:
             senders.setdefault((block.pid, block.born), []).append(block)
         fits = sum(len(block.rows) for block in blocks) <= (self.limit - self._kept) * ROW.size
-        for block in map(_joined, senders.values()) if fits else blocks:
+        for block in map(joined, senders.values()) if fits else blocks:
             self.add(block)
         self._after_spill()
 
@@ -137,16 +139,20 @@ class Journal:
             for block in self._blocks[self._blocks_counted :]:
                 if block.pid == os.getpid():
                     heads = np.frombuffer(block.rows, np.int64)[:: ROW.size // 8]
-                    kinds, counts = np.unique(heads & KIND_MASK, return_counts=True)
-                    self._kinds.update(dict(zip(kinds.tolist(), counts.tolist(), strict=True)))
-            self._blocks_counted = len(self._blocks)
+                    counts = np.bincount((heads & KIND_MASK) >> KIND_SHIFT).tolist()
+                    self._kinds.update(
+                        {kind << KIND_SHIFT: n for kind, n in enumerate(counts) if n}
+                    )
+            self._blocks_counted, self._counts_kinds = len(self._blocks), True
             return self._kinds.copy()
 
     def take(self) -> list[Block]:
         """Hand over everything so far. It still counts toward the limit."""
         with self._lock:
             self._seal()
-            taken, self._blocks = self._blocks, []
+            if self._counts_kinds:  # which a worker never does
+                self.kinds()
+            taken, self._blocks, self._blocks_counted = self._blocks, [], 0
         return taken
 
     def shed(self, keep: int) -> None:
@@ -184,7 +190,7 @@ class Journal:
         self.room = min(_BLOCK_ROWS, self.limit - self._kept) * ROW.size
 
 
-def _joined(blocks: list[Block]) -> Block:
+def joined(blocks: list[Block]) -> Block:
     """One process's blocks. Its words and sites only grow, so one has them all."""
     notes = [note for block in blocks for note in block.noted()]
     return max(reversed(blocks), key=lambda block: len(block.words) + len(block.sites))._replace(

@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 from timepatch._faults import warn
 from timepatch._storage import layout
 from timepatch._storage.atomic import replacing
+from timepatch._storage.folder import is_monitored
+from timepatch._storage.folder_reader import read_folder
 from timepatch._storage.paths import GivenPath, destination, reopened, shown, sources
 from timepatch._storage.reader import read_file
 from timepatch._tables.merge import merge
@@ -88,7 +90,10 @@ def load_recording(*paths: GivenPath) -> Recording:
     if any(isinstance(path, list | tuple) for path in paths):
         raise TypeError("load() takes paths one by one; unpack a list with load(*paths)")
     files = [file for path in paths for file in sources(path)]
-    parts = [(shown(file), read_file(file)) for file in files]
+    parts = [
+        (shown(file), read_folder(file) if is_monitored(file) else read_file(file))
+        for file in files
+    ]
     recording = parts[0][1] if len(parts) == 1 else merge(parts)
     reopened.add(recording)
     return recording

@@ -30,6 +30,11 @@ def expand(given: GivenPath) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def folder_path(given: GivenPath) -> Path:
+    """As `expand`, for a path that may end in a slash."""
+    return expand(Path(given) if isinstance(given, str) and given else given)
+
+
 def shown(path: GivenPath) -> str:
     """A path for a message, which stays on one line whatever the path holds."""
     text = os.fspath(path)
@@ -56,7 +61,7 @@ def for_rank(path: Path, rank: int) -> Path:
 
 def sources(given: GivenPath) -> list[Path]:
     """The files that a path stands for: itself, or with `{rank}` in it, those of every rank."""
-    path = expand(given)
+    path = folder_path(given)
     if RANK not in str(path) or path.exists():
         return [path]
     pieces = str(path).split(RANK)

@@ -7,7 +7,7 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,7 +29,7 @@ _TRUNCATED = "is truncated: its end is missing, as after an interrupted copy"
 
 
 def read_file(path: Path) -> Recording:
-    with _named_errors(path):
+    with named_errors(path):
         _check_file(path.stat())
         with path.open("rb") as file:
             return _recording_in(file)
@@ -39,7 +39,7 @@ def _recording_in(file: BinaryIO) -> Recording:
     own = _open(file)
     header = _header(own)
     ranks, ancestry = checked_ranks(header["environment"]), Ancestry()
-    _check_table(own, "calls", PUBLIC_CALLS, file.seek(0, os.SEEK_END))
+    check_table(own, "calls", PUBLIC_CALLS, file.seek(0, os.SEEK_END))
     embedded = {
         name: _open_embedded(file, header["tables"][name], name, columns)
         for name, columns in {**TABLES, CALL_DETAILS: DETAIL_COLUMNS}.items()
@@ -80,7 +80,7 @@ def _call_slices(own: pq.ParquetFile, details: pq.ParquetFile | None) -> Iterato
 
 
 @contextlib.contextmanager
-def _named_errors(path: Path) -> Iterator[None]:
+def named_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
@@ -106,7 +106,7 @@ def _named_errors(path: Path) -> Iterator[None]:
 
 def _check_file(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
-        raise Refused("is a folder; give the saved runs in it")
+        raise Refused("is a folder with no monitored run; give the saved runs in it")
     if not stat.S_ISREG(status.st_mode):
         raise Refused("is not a regular file")
     if status.st_size == 0:
@@ -155,7 +155,13 @@ def _header(calls: pq.ParquetFile) -> dict[str, Any]:
     return header
 
 
-def _check_table(table: pq.ParquetFile, name: str, columns: Mapping[str, str], size: int) -> None:
+def check_table(
+    table: pq.ParquetFile,
+    name: str,
+    columns: Mapping[str, str],
+    size: int,
+    required: Collection[str] | None = None,
+) -> None:
     """Judge by the footer, since a small file can unpack into a huge table."""
     footer = table.metadata
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
@@ -172,7 +178,7 @@ def _check_table(table: pq.ParquetFile, name: str, columns: Mapping[str, str], s
     if unpacked > max(layout.SMALL_BYTES, layout.MAX_UNPACKED_PER_BYTE * size):
         raise Refused(f"is no real recording: {size:,} bytes of {name} unpack to {unpacked:,}")
     types = {field.name: field.type for field in table.schema_arrow}
-    required = layout.REQUIRED.get(name, "").split()
+    required = layout.REQUIRED.get(name, "").split() if required is None else required
     for column, dtype in columns.items():
         if (column in types or column in required) and types.get(column) != layout.ARROW_TYPES[
             dtype
@@ -196,7 +202,7 @@ def _open_embedded(
         raise Refused(f"is damaged: its table {name!r} does not match its checksum")
     table = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
     # The details may be all missing, and so take no room. They are as many as the calls.
-    _check_table(table, name, columns, layout.MAX_BYTES if name == CALL_DETAILS else length)
+    check_table(table, name, columns, layout.MAX_BYTES if name == CALL_DETAILS else length)
     return table
 
 
@@ -204,10 +210,18 @@ def _whole(table: pq.ParquetFile, columns: Mapping[str, str]) -> pd.DataFrame:
     return conform(stretches.stacked([*_slices(table, columns)] or [pd.DataFrame()]), columns)
 
 
+def as_frame(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
+    """The types come from our schema, and not from what the file asks pandas to build."""
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+    frame: pd.DataFrame = table.replace_schema_metadata().to_pandas(
+        types_mapper=nullable.get, use_threads=False
+    )
+    return frame
+
+
 def _slices(table: pq.ParquetFile, columns: Mapping[str, str]) -> Iterator[pd.DataFrame]:
     """The columns that we know. Those that the file lacks are missing."""
     present = [name for name in columns if name in table.schema_arrow.names]
-    nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     rows = 0
     for group in range(table.num_row_groups):
         for batch in table.iter_batches(stretches.STRETCH_ROWS, [group], present, False):
@@ -215,8 +229,6 @@ def _slices(table: pq.ParquetFile, columns: Mapping[str, str]) -> Iterator[pd.Da
             rows += batch.num_rows
             if rows > table.metadata.num_rows:
                 break
-            # The types come from our schema, and not from what the file asks pandas to build.
-            bare = batch.replace_schema_metadata()
-            yield conform(bare.to_pandas(types_mapper=nullable.get, use_threads=False), columns)
+            yield conform(as_frame(batch), columns)
     if rows != table.metadata.num_rows:
         raise Refused("is damaged: a table has other rows than its footer says")

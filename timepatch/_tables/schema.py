@@ -85,6 +85,7 @@ PUBLIC_STEPS = {
     "other": SECONDS,
     "mode": TEXT,  # one of MODES
     **dict.fromkeys(("memory", "peak_memory", "device_memory", "device_peak_memory"), INTEGER),
+    "detailed": FLAG,  # whether layers and samples were timed; missing means that they were
 }
 
 
@@ -113,7 +114,7 @@ STEPS = {
     **_CPU,
     "pid": INTEGER,  # with `thread`, where the loop ran
     "thread": INTEGER,
-    "detailed": FLAG,  # whether layers and samples were timed; missing means that they were
+    "thinned": FLAG,  # of a long monitored run: its calls, batches and lines were not kept
     **{name: reading.dtype for name, reading in READINGS.items()},
 }
 

@@ -88,10 +88,12 @@ class StepLog:
         end: tuple[int, clock.Usage | None],
         *,
         ends_step: bool,
+        step_end: int | None = None,
     ) -> tuple[Columns, Columns]:
         """A row for each step, and one for each request that a step used.
 
-        `rules` holds the arguments of `StepCutter`.
+        `rules` holds the arguments of `StepCutter`. With `step_end`, the step under way ends then,
+        or is left out if it began later.
         """
         numbers = notes.in_order(end[0])
         if rules != self._rules or _digest(notes, numbers[: self._fed]) != self._digest:
@@ -112,6 +114,9 @@ class StepLog:
             drain(self._cutter)
         self._fed, self._digest = len(numbers), _digest(notes, numbers)
         finished, used = count, sum(len(chunk["step"]) for chunk in uses)
+        if step_end is not None:
+            current, end = self._cutter.current, (step_end, None)
+            ends_step = current is not None and current.start < step_end
         if ends_step:
             stopped = copy.deepcopy(self._cutter)  # the real one goes on at the next read
             stopped.stop(*end)

@@ -28,6 +28,8 @@ class Timeline:
         computing: Counter[int] = Counter()
         for survey in run.surveys[main]:
             computing.update(survey.computing)
+        if snapshot.computed_on is not None:
+            computing[snapshot.computed_on] += 1
 
         is_use = np.append(run.pass_counts, False)[main.request_pass] & (
             main.requests["is_use"] == 1
@@ -87,15 +89,17 @@ class Timeline:
         if (requests["task"][asked] != MISSING).any():
             seen.add(StepRule.LOADER)
         rule, first = choose_rule(seen, loaders_only_evaluate=only_evaluate), snapshot.start
-        if rule is StepRule.OPTIMIZER and len(begun):  # not the idle time since `profile()`
-            first = int(begun[0])
+        computed_before = snapshot.computed_on is not None
+        if rule is StepRule.OPTIMIZER and len(begun) and not computed_before:
+            first = int(begun[0])  # not the idle time since `profile()`
         return log.cut(
             StepNotes(
                 requests, asked, computed, notes.pass_ends, ended, notes.beats, notes.evaluations
             ),
-            (rule, first, bool(len(begun))),
+            (rule, first, computed_before or bool(len(begun))),
             (snapshot.end, snapshot.end_usage),
             ends_step=not snapshot.environment["truncated"],  # else the last is only partly known
+            step_end=snapshot.step_end,
         )
 
     def _trim_abandoned(self) -> None:

@@ -1,0 +1,109 @@
+"""What a report says of a monitored run: how it ended, and what its folder lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from timepatch._analysis.recorded import environment_of
+from timepatch._analysis.units import count, listed, percent, seconds, size
+from timepatch._tables.arrays import Table, mean
+from timepatch._tables.schema import Recording
+
+_STUCK = 10  # a run that outlived its last step by this many of them, and a second, was stuck
+_NEARLY_FULL = 0.8  # of the limit; workers and other programs may hold the rest
+
+
+def _facts(recording: Recording) -> dict[int, Mapping[str, Any]]:
+    """By rank, for those that were monitored."""
+    each = (recording.environment.get("ranks") or {"": recording.environment}).values()
+    return {own["rank"]: own["monitor"] for own in each if own.get("monitor")}
+
+
+def _steps_of(recording: Recording, rank: int) -> Table:
+    steps = Table.of(recording.steps)
+    return steps.take(steps.in_rank(rank))
+
+
+def abrupt_end(recording: Recording) -> str | None:
+    """Sentences to open the verdict with. Of several ranks, the one with most memory is told."""
+    every_rank = _facts(recording)
+    ended = [rank for rank, facts in every_rank.items() if facts.get("state") == "abrupt"]
+    if not ended:
+        return None
+    rank = max(ended, key=lambda rank: every_rank[rank].get("memory") or 0)
+    facts, steps = every_rank[rank], _steps_of(recording, rank)
+    if len(ended) == len(every_rank):
+        who = "The run"
+    else:
+        who = f"Rank{'s' * (len(ended) > 1)} {listed(ended)}"
+    if facts.get("seconds") is None:
+        return f"{who} ended abruptly, before anything had been written."
+    when = (
+        f"after step {steps['step'][-1]:,.0f}" if len(steps) else "before its first step was over"
+    )
+    if len(steps) and (place := _place_in_epoch(recording, rank, steps["step"][-1])):
+        when += f" ({place})"
+    sentences = [f"{who} ended abruptly {when}, {seconds(facts['seconds'])} in"]
+    memory = facts.get("memory") or _last(steps, "memory")
+    limits = environment_of(recording, rank).get("memory_limit") or {}
+    if memory:
+        sentences[0] += f", with {size(memory)} of memory in use"
+        if len(ended) > 1:
+            sentences[0] += f" in rank {rank}"
+        if limits.get("host") and memory >= _NEARLY_FULL * limits["host"]:
+            sentences[0] += f", of the {limits.get('host_source')}'s {size(limits['host'])}"
+    if on_device := _last(steps, "device_memory"):
+        sentences[0] += f", and {size(on_device)} on the accelerator"
+    if len(steps):
+        quiet = facts["seconds"] - steps["start"][-1] - steps["duration"][-1]
+        if quiet > max(_STUCK * mean(steps["duration"]), 1.0):
+            sentences.append(f"No step had ended for {seconds(quiet)}")
+    if facts.get("whereabouts"):
+        sentences.append(f"It was last seen at {facts['whereabouts']}")
+    return " ".join(f"{sentence}." for sentence in sentences)
+
+
+def _last(steps: Table, column: str) -> float | None:
+    read = steps[column][~np.isnan(steps[column])]
+    return float(read[-1]) if len(read) else None
+
+
+def _place_in_epoch(recording: Recording, rank: int, step: float) -> str | None:
+    batches = Table.of(recording.batches)
+    batches = batches.take(batches.in_rank(rank) & (batches["step"] == step))
+    if not len(batches) or np.isnan(batches["epoch"][-1] + batches["batch"][-1]):
+        return None
+    return f"epoch {batches['epoch'][-1]:,.0f}, batch {batches['batch'][-1]:,.0f}"
+
+
+def about_folder(recording: Recording, rank: int) -> Iterator[str]:
+    every_rank = _facts(recording)
+    if not (facts := every_rank.get(rank)):
+        return
+    steps = _steps_of(recording, rank)
+    if facts.get("state") == "running":
+        yield "The run is still going: this is what it has written so far."
+    elif facts.get("state") == "finished" and not facts.get("is_complete"):
+        yield "The run's last steps are missing: they could not be written."
+    if damaged := sum(len(own.get("damaged") or ()) for own in every_rank.values()):
+        yield f"Left out as damaged: {count(damaged, 'file')} of the folder."
+    if missing := facts.get("missing_steps"):
+        yield f"Missing from the folder, and from these figures: {count(missing, 'step')}."
+    if thinned := np.count_nonzero(steps["thinned"] == 1):
+        slowest = int(np.argmax(steps["duration"]))
+        yield (
+            f"Of the run's {len(steps):,} steps, {len(steps) - thinned:,} are examined, in "
+            f"stretches spread over it. All of them took {seconds(mean(steps['duration']))} on "
+            f"average as measured, and the slowest, step {steps['step'][slowest]:,.0f}, took "
+            f"{seconds(steps['duration'][slowest])}."
+        )
+    if (share := facts.get("stepless_share", 1)) < 1:
+        yield f"Only {percent(share)} of the calls outside steps were kept, and are counted here."
+    if others := facts.get("other_runs"):
+        yield (
+            f"The folder holds {count(len(others), 'other run')}. To open one, give its directory "
+            f"there: {listed(others[::-1], 3)}."
+        )

@@ -1,0 +1,129 @@
+"""Time a whole run, at a flat cost, into a folder that survives a kill."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import multiprocessing.util
+import numbers
+import os
+import shutil
+import sys
+from typing import TYPE_CHECKING, Any
+
+from timepatch._capture.memory.process import ProcessMemory
+from timepatch._capture.probe import Probe
+from timepatch._capture.session import Options, Session
+from timepatch._faults import contained
+from timepatch._monitor.feeder import Feeder
+from timepatch._probes import PROBES
+from timepatch._profile import profile
+from timepatch._recorder import Recorder
+from timepatch._storage.folder import read_rank
+from timepatch._storage.paths import GivenPath
+
+if TYPE_CHECKING:
+    from timepatch._tables.schema import Recording
+
+# These run only in monitored sessions, after all the others.
+MONITOR_PROBES: tuple[type[Probe], ...] = ()
+
+_NO_LIMIT = 1 << 50  # events; rows leave the process as they come
+
+
+def monitor(
+    folder: GivenPath,
+    *targets: Any,
+    budget: float = 0.01,
+    every: float = 30.0,
+    log: Any = None,
+) -> Recorder:
+    """Time a whole run into `folder`, until the result's `stop()` or the program's end.
+
+    Args:
+        folder: it is made if need be. Ranks and restarts may share it, and nothing in it is lost.
+        targets: as for `profile`. With none, whatever runs is discovered.
+        budget: the share of the run's time that timing may cost.
+        every: how many seconds may pass before results reach the disk.
+        log: a function or a `SummaryWriter`, which is then given the latest figures.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        kind = type(folder).__name__
+        raise TypeError(f"monitor() takes the folder first, then what to time, but got a {kind}")
+    if not 0 < _number("budget", budget) <= 1:
+        raise ValueError(
+            f"budget must be a share above 0 and at most 1, such as 0.01, not {budget}"
+        )
+    if not 0 < _number("every", every) < math.inf:
+        raise ValueError(f"every must be a positive number of seconds, not {every}")
+    recorder = MonitorRecorder()
+    session, feeder = recorder._session, recorder._feeder
+    try:
+        feeder.open(folder, float(every))
+        _start_log(feeder, log)
+        profile(*targets, recorder=recorder)
+        feeder.switch_on()
+    except BaseException:
+        session.stop()
+        feeder.abandon()
+        if hasattr(feeder, "directory"):
+            shutil.rmtree(feeder.directory, ignore_errors=True)
+        raise
+    recorder._stop_at_exit()
+    return recorder
+
+
+def _start_log(feeder: Feeder, log: Any) -> None:
+    if log is not None:
+        feeder.on_write.append(log)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+class MonitorRecorder(Recorder):
+    """A recorder that keeps no rows, and answers from its own directory in the folder."""
+
+    def __init__(self) -> None:
+        self._use(Session((*PROBES, *MONITOR_PROBES), Options(_NO_LIMIT, device_time=True)))
+        self._feeder = self._session.probe(Feeder)
+        self._at_exit: multiprocessing.util.Finalize[None] | None = None
+
+    def stop(self) -> None:
+        """Restore everything, and write what is left. Calling it again does nothing."""
+        self._session.stop()
+        with contained("finish writing the folder"):
+            self._feeder.finish()
+        atexit.unregister(self._exit)
+        if self._at_exit is not None:
+            self._at_exit.cancel()
+
+    def _stop_at_exit(self) -> None:
+        """This also keeps the recorder alive. A forked process runs only the second of these."""
+        atexit.register(self._exit)
+        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    def _exit(self) -> None:
+        if not self._session.is_child:
+            self._session.probe(ProcessMemory).note_ending(getattr(sys, "last_value", None))
+            with contextlib.suppress(KeyboardInterrupt):  # the writer finishes without us
+                self.stop()
+
+    def _recording(self) -> Recording:
+        from timepatch._storage.folder_reader import read_run
+
+        if self._cached is not None:
+            return self._cached
+        self._feeder.flush()
+        rank = read_rank(self._feeder.directory)
+        recording = read_run([rank])
+        if recording.environment["monitor"].get("is_complete"):
+            self._cached = recording
+        return recording
+
+    def _environment(self) -> dict[str, Any]:
+        return self._recording().environment

@@ -1,0 +1,233 @@
+"""Take a monitored session's rows out of the process, on a side thread, for its writer."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from timepatch._capture.lines.probe import Lines
+from timepatch._capture.probe import Probe, Starts
+from timepatch._capture.runtime.environment import Environment, rank_and_world_size
+from timepatch._capture.session import Session
+from timepatch._capture.workers.processes import Processes
+from timepatch._faults import contained, warn
+from timepatch._monitor.link import Link
+from timepatch._recording import clock
+from timepatch._recording.feed import Description, Opening, Reply, Update, lasting, sender_of
+from timepatch._recording.rows import Block, Snapshot
+from timepatch._storage import folder
+from timepatch._storage.paths import GivenPath, shown
+
+_LONGEST_TICK, _SHORTEST_TICK = 0.5, 0.02  # seconds between updates, which is what a kill can lose
+_MOST_BACKLOG = (
+    32 << 20
+)  # bytes that may wait for a writer whose disk hangs; later rows are dropped
+_PATIENCE = 60.0  # seconds that `stop()` or a question waits for the writer
+_SENDERS_KEPT = 256  # processes whose lasting notes are kept while rows are dropped
+_runs = itertools.count()
+
+
+class Feeder(Probe):
+    """The loop's thread only notes when each step ends. It never touches the pipe or the disk."""
+
+    starts = Starts.ON_DEMAND
+    directory: Path  # this process's own, in the folder
+    every: float
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.on_write: list[Callable[[dict[str, float]], None]] = []
+        self.on_tick: list[Callable[[], None]] = []
+        self.whereabouts: str | None = None  # where the loop is, for the report of a killed run
+        self._link: Link | None = None
+        self._sending, self._answered = threading.RLock(), threading.Condition()
+        self._is_over = threading.Event()
+        self._requests = self._last_answer = self._step_end = self._steps = 0
+        self._next_look = 1  # in steps, at the machine
+        self._machine: dict[str, Any] = {}
+        self._described: object = None
+        self._next_description = 0.0
+        self._dropped: dict[tuple[int, int], Block] = {}
+        self._gap: tuple[int, int] | None = None
+        self._has_warned = self._is_writer_gone = False
+
+    def open(self, given: GivenPath, every: float) -> None:
+        """Take a directory and start the writer. Nothing is patched yet."""
+        self.every, self._number = every, next(_runs)
+        self._launch = folder.launch(*rank_and_world_size(), self._number)
+        self.directory = folder.claim(given, every, self._launch)
+        self._link = Link(self._on_reply)
+
+    def start(self) -> None:
+        assert self._link is not None
+        self._tick = min(max(self.every / 4, _SHORTEST_TICK), _LONGEST_TICK)
+        self.session.probe(Environment).describe(self._machine)
+        self._began = time.monotonic()
+        self.session.probe(Processes)._collected_at = float("inf")
+        self._link.post(
+            Opening(str(self.directory), self.every, self._tick, os.getpid(), clock.now())
+        )
+        self._update()
+        self._ticker = threading.Thread(target=self._run, name="timepatch feeder", daemon=True)
+        self._ticker.start()
+
+    def each_step(self) -> None:
+        self._step_end = clock.now()
+        self._steps += 1
+        if self._steps >= self._next_look:
+            # Listing thread pools holds the dynamic linker's lock, so no side thread may do it.
+            self._next_look, machine = self._next_look * 100, dict[str, Any]()
+            self.session.probe(Environment).describe(machine)
+            self._machine = machine
+
+    def stop(self) -> None:
+        if not self.session.is_child:
+            self._is_over.set()
+        elif self._link is not None:
+            link, self._link = self._link, None
+            link.disown()
+
+    def flush(self) -> None:
+        """Write all that there is now, and wait for that."""
+        if self._link is not None and not self._is_over.is_set():
+            self._await(self._update(asks=True))
+
+    def finish(self) -> None:
+        """The session has stopped."""
+        link = self._link
+        if link is None:
+            return
+        request = self._update(asks=True, is_last=True)
+        self._link = None
+        is_written = self._await(request)
+        if self._is_writer_gone:
+            folder.mark_ended(self.directory, folder.FINISHED)
+        link.close(folder.BEAT * is_written)
+        self._ticker.join(folder.BEAT)
+
+    def abandon(self) -> None:
+        """`monitor` has failed before anything was sent."""
+        link, self._link, self._has_warned = self._link, None, True
+        if link is not None:
+            link.close(0)
+
+    def _run(self) -> None:
+        while not self._is_over.wait(self._tick):
+            try:
+                for callback in self.on_tick:
+                    callback()
+                self._update()
+            except Exception as error:
+                self._warn(f"{type(error).__name__}: {error}")
+
+    def _update(self, *, asks: bool = False, is_last: bool = False) -> int:
+        """If it `asks` for a write, the number of that request is returned."""
+        session, journal = self.session, self.session.journal
+        with self._sending:
+            link = self._link
+            if link is None or (self._is_over.is_set() and not is_last):
+                return 0
+            snapshot = session.snapshot() if asks else None
+            now = snapshot.end if snapshot else clock.now()
+            step_end = max(self._step_end, getattr(session.steps, "last_end", 0))
+            # Other probes' `collect` waits for the device, or walks the program's objects.
+            session.probe(Lines).collect()
+            blocks, device_times = journal.take(), bytes(journal.device_times)
+            del journal.device_times[: len(device_times)]
+            blocks += session.probe(Processes).mailbox.collect()
+            if self._is_writer_gone:
+                return 0
+            if link.backlog > _MOST_BACKLOG and not is_last:
+                self._drop(blocks, now)
+                return 0
+            self._requests += asks
+            update = Update(
+                time=now,
+                blocks=[*self._dropped.values(), *blocks],
+                device_times=device_times,
+                step_end=step_end,
+                description=self._description(snapshot),
+                whereabouts=self.whereabouts,
+                gap=self._gap,
+                request=self._requests if snapshot else 0,
+                is_last=is_last,
+                end_usage=snapshot and snapshot.end_usage,
+            )
+            link.post(update)
+            self._dropped, self._gap = {}, None
+            return update.request
+
+    def _drop(self, blocks: list[Block], now: int) -> None:
+        for block in blocks:
+            earlier = self._dropped.pop(sender_of(block), None)
+            self._dropped[sender_of(block)] = lasting([earlier, block] if earlier else [block])
+        workers = [sender for sender in self._dropped if sender[0] != os.getpid()]
+        for sender in workers[:-_SENDERS_KEPT]:
+            del self._dropped[sender]
+        self._gap = now, getattr(self.session.steps, "done", self._steps)
+        self._warn("the disk does not keep up")
+
+    def _description(self, snapshot: Snapshot | None) -> Description | None:
+        """Whenever there are new sites, often at first, and then once for each write."""
+        session, now = self.session, time.monotonic()
+        if self._launch["world_size"] == 1:  # the process group may be made after we start
+            self._launch = folder.launch(*rank_and_world_size(), self._number)
+        sites, watched = session.sites.all.copy(), frozenset(session.steps.watched.copy())
+        described = len(sites), watched, self._launch
+        if snapshot is None and described == self._described and now < self._next_description:
+            return None
+        environment = snapshot.environment if snapshot else self._environment()
+        self._described = described
+        self._next_description = now + min(now - self._began, self.every / 2)
+        return Description(sites, watched, environment, self._launch)
+
+    def _environment(self) -> dict[str, Any]:
+        session = self.session
+        environment = self._machine | {"not_measured": session.not_measured.copy()}
+        for probe in dict.fromkeys([*map(session.probe, session.listed), *session.running]):
+            if not isinstance(probe, Environment):
+                try:
+                    probe.describe(environment)
+                except RuntimeError:  # the loop has changed what it was going through
+                    probe.describe(environment)
+        return environment
+
+    def _await(self, request: int) -> bool:
+        with self._answered:
+            is_written = self._answered.wait_for(
+                lambda: self._last_answer >= request or self._is_writer_gone, _PATIENCE
+            )
+        if not is_written:
+            self._warn(f"the disk has not answered for {_PATIENCE:.0f} s")
+        return is_written
+
+    def _on_reply(self, reply: Reply | None) -> None:
+        if reply is not None and reply.failure is not None:
+            self._warn(reply.failure)
+        for callback in self.on_write if reply and reply.figures else ():
+            with contained("pass on the figures"):
+                callback(dict(reply.figures or {}) if reply else {})
+        with self._answered:
+            is_expected = self._link is None and self._last_answer >= self._requests
+            if reply is not None:
+                self._last_answer = max(self._last_answer, reply.request)
+            elif not is_expected:
+                self._is_writer_gone = True
+                self._warn("its writer has been ended")
+            self._answered.notify_all()
+        # Another machine tells by this beat that the run goes on.
+        while self._is_writer_gone and not self._is_over.wait(folder.BEAT):
+            folder.beat(self.directory)
+
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"cannot write to {shown(self.directory.parent)} ({cause}); the program goes on, "
+                "and steps may be missing there"
+            )

@@ -1,0 +1,208 @@
+"""Read a monitored run from its folder, also while it is being written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from timepatch._recording.stages import STAGES
+from timepatch._storage import folder, thinning
+from timepatch._storage.folder import INDEX, OLDER_INDEX, Rank, read_json
+from timepatch._storage.layout import MAX_ROWS, Refused
+from timepatch._storage.parts import SCHEMAS, Part, concatenated, numbers, read_part, with_column
+from timepatch._storage.paths import GivenPath, shown
+from timepatch._storage.plausible import Ancestry, check_rows, checked_ranks
+from timepatch._storage.reader import as_frame, named_errors
+from timepatch._tables.arrays import NONE, positions
+from timepatch._tables.filling import Filling
+from timepatch._tables.labels import with_labels
+from timepatch._tables.merge import merge
+from timepatch._tables.packing import PackedTable
+from timepatch._tables.schema import CALLS, INTEGER, STEPS, TABLES, Recording, conform
+from timepatch._tables.stretches import STRETCH_ROWS
+
+Result = TypeVar("Result")
+Index = Mapping[str, Any]
+Reader = Callable[[Mapping[str, Any]], Part]  # of one entry of the index's `parts`
+
+_PART_NAME = re.compile(r"part-[0-9]+\.zip")
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, Refused, pa.ArrowException)
+_MOST_TRIES = 10  # at reading a directory that changes meanwhile
+_LOADING = ("dataset", "transform", "collate")
+_HISTORY = (
+    *("step", "loader", "mode", "start", "duration", "wait", *_LOADING),
+    *("memory", "peak_memory", "device_memory", "device_peak_memory"),
+)
+
+
+def read_folder(path: GivenPath) -> Recording:
+    """The latest run, or the one that this process's directory is of."""
+    ranks = folder.latest_run(path)
+    directories = {rank.directory for rank in ranks}
+    others = [run[0].directory for run in folder.runs(path) if run[0].directory not in directories]
+    return read_run(ranks, other_runs=[directory.name for directory in others])
+
+
+def read_run(
+    ranks: Sequence[Rank], last_steps: int | None = None, other_runs: Sequence[str] = ()
+) -> Recording:
+    """With `last_steps`, only the newest parts are read: enough of them to hold so many."""
+    each = [(shown(rank.directory), _read_rank(rank, last_steps, other_runs)) for rank in ranks]
+    return each[0][1] if len(each) == 1 else merge(each)
+
+
+def step_history(rank: Rank, since: int = 0) -> pd.DataFrame:
+    """The time, wait and memory of each step from this one on. No other table is read.
+
+    `wait` includes loading in the loop's own process, whether or not the step was detailed.
+    """
+
+    def history(index: Index, read: Reader, damaged: list[str]) -> pd.DataFrame:
+        parts = [p for p in index["parts"] if p["steps"] and p["first_step"] + p["steps"] > since]
+        steps = Filling({name: STEPS[name] for name in _HISTORY}, _step_count(parts))
+        for part in filter(None, map(read, parts)):
+            steps.add(as_frame(part["steps"].filter(numbers(part["steps"], "step") >= since)))
+        table = steps.table()
+        waits = table[["wait", *_LOADING]].sum(axis=1, min_count=1)
+        return table.drop(columns=list(_LOADING)).assign(wait=waits)
+
+    return _consistently(rank, {"steps": _HISTORY}, history)
+
+
+def _read_rank(rank: Rank, last_steps: int | None, other_runs: Sequence[str]) -> Recording:
+    def recording(index: Index, read: Reader, damaged: list[str]) -> Recording:
+        parts, shares = index["parts"], thinning.shares_for(index["recorded"])
+        if last_steps is not None:
+            later = np.cumsum([part["steps"] for part in reversed(parts)])
+            parts, shares = parts[-1 - int((later < last_steps).sum()) :], thinning.Shares()
+        steps = Filling(STEPS, _step_count(parts))
+        pieces: dict[str, list[pa.Table]] = {}
+        for entry in parts:
+            part = thinning.thinned(read(entry), shares, index["steps"] - thinning.STRETCH)
+            if "steps" in part:
+                steps.add(as_frame(part.pop("steps")))
+            for name, table in part.items():
+                pieces.setdefault(name, []).append(table)
+        environment = index["environment"] | {"rank": rank.rank, "world_size": rank.world_size}
+        environment["monitor"] = environment.get("monitor", {}) | {
+            "state": rank.state,
+            "damaged": damaged,
+            "missing_steps": 0 if last_steps else index["steps"] - steps.filled,
+            "stepless_share": shares.stepless,
+            "other_runs": list(other_runs),
+        }
+        return _checked(with_labels(environment), steps.table(rank=rank.rank), pieces)
+
+    return _consistently(rank, SCHEMAS, recording)
+
+
+def _consistently(
+    rank: Rank,
+    wanted: Mapping[str, Collection[str]],
+    use: Callable[[Index, Reader, list[str]], Result],
+) -> Result:
+    """Call `use` with an index, a way to read its parts, and a list of those that were damaged.
+
+    A part that the writer removes meanwhile makes it start again. A damaged tail is made up for by
+    the index before, where that is whole.
+    """
+
+    def attempt(index: Index) -> tuple[Result, list[str]]:
+        damaged: list[str] = []
+
+        def read(entry: Mapping[str, Any]) -> Part:
+            if not _PART_NAME.fullmatch(entry["name"]):
+                raise Refused("is damaged: its index names a file that is no part")
+            try:
+                return read_part(rank.directory / entry["name"], wanted)
+            except PermissionError:
+                raise
+            except _DAMAGE:
+                damaged.append(entry["name"])
+                return {}
+
+        return use(index, read, damaged), damaged
+
+    with named_errors(rank.directory):
+        indexes = _indexes(rank)
+        for _ in range(_MOST_TRIES):
+            result, damaged = attempt(indexes[0])
+            if not damaged or indexes[0] == (indexes := _indexes(rank))[0]:
+                break
+        if damaged and len(indexes) > 1:
+            older, damaged_there = attempt(indexes[1])
+            return result if damaged_there else older
+        return result
+
+
+def _indexes(rank: Rank) -> list[Index]:
+    """The newest first. Before the first write there is one that is empty."""
+    found: list[Index] = []
+    damage = None
+    for name in (INDEX, OLDER_INDEX, INDEX):  # a write may move one from the first to the second
+        try:
+            if (index := read_json(rank.directory / name)) not in found:
+                found.append(index)
+        except FileNotFoundError:
+            continue
+        except ValueError as error:
+            damage = error
+    if damage is not None and not found:
+        raise damage
+    environment: dict[str, Any] = {"loaders": {}, "not_measured": {}, "truncated": False}
+    return found or [{"environment": environment, "steps": 0, "recorded": {}, "parts": []}]
+
+
+def _step_count(parts: Sequence[Mapping[str, Any]]) -> int:
+    count = int(sum(part["steps"] for part in parts))
+    if not 0 <= count <= MAX_ROWS:
+        raise Refused(f"is too large: {count:,} steps, and the limit is {MAX_ROWS:,}")
+    return count
+
+
+def _checked(
+    environment: dict[str, Any], steps: pd.DataFrame, pieces: dict[str, list[pa.Table]]
+) -> Recording:
+    """Rows that were written before the process knew its rank are given it here."""
+    ranks, ancestry, packed = checked_ranks(environment), Ancestry(), []
+
+    def typed(table: pa.Table, name: str) -> pd.DataFrame:
+        frame = conform(as_frame(table).assign(rank=ranks[0]), SCHEMAS[name])
+        check_rows(frame, name, SCHEMAS[name], ranks)
+        return frame
+
+    if "calls" in pieces:
+        every_call = concatenated(pieces.pop("calls"))
+        order = np.lexsort((numbers(every_call, "id"), numbers(every_call, "start")))
+        parent = positions(numbers(every_call, "id")[order], numbers(every_call, "parent")[order])
+        for first in range(0, len(order), STRETCH_ROWS):
+            rows = np.arange(first, min(first + STRETCH_ROWS, len(order)))
+            some = with_column(every_call.take(order[rows]), "id", rows, INTEGER)
+            parents = np.where(parent[rows] == NONE, np.nan, parent[rows])
+            calls = typed(with_column(some, "parent", parents, INTEGER), "calls")
+            if not set(STAGES).issuperset(calls["stage"].cat.categories):  # of a later release
+                known = calls["stage"].astype(object).where(calls["stage"].isin(STAGES), "call")
+                calls = conform(calls.assign(stage=known), CALLS)
+            ancestry.add(calls)
+            packed.append(PackedTable(calls))
+        ancestry.check()
+        del every_call
+    tables = {
+        name: typed(concatenated(pieces.pop(name)), name) for name in TABLES if name in pieces
+    }
+    for name in tables.keys() & {"epochs", "events", "device_stretches"}:
+        tables[name] = tables[name].sort_values("start", kind="stable", na_position="first")
+    if "epochs" in tables:  # a pass is in each part that it ran in, and the last knows its end
+        tables["epochs"] = tables["epochs"].drop_duplicates(["loader", "epoch"], keep="last")
+    check_rows(steps, "steps", STEPS, ranks)
+    return Recording(
+        environment=environment,
+        calls=lambda: (calls.unpacked() for calls in packed),
+        steps=steps,
+        **{name: table.reset_index(drop=True) for name, table in tables.items()},
+    )

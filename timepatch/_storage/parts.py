@@ -1,0 +1,112 @@
+"""A part of a monitored run: the tables of some consecutive steps, as a zip of Parquet files."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from timepatch._storage import layout
+from timepatch._storage.atomic import replacing
+from timepatch._storage.reader import check_table
+from timepatch._tables.arrays import Flags, Floats
+from timepatch._tables.schema import CALLS, SECONDS, TABLES, TEXT
+
+# By name. A table with no rows is left out, and so is a column with nothing in it.
+Part = dict[str, pa.Table]
+SCHEMAS: dict[str, Mapping[str, str]] = {"calls": CALLS, **TABLES}
+
+
+def as_part(tables: Mapping[str, pd.DataFrame]) -> Part:
+    return {name: _as_arrow(table, SCHEMAS[name]) for name, table in tables.items() if len(table)}
+
+
+def _as_arrow(table: pd.DataFrame, schema: Mapping[str, str]) -> pa.Table:
+    known = (name for name in schema if table[name].notna().any())
+    return pa.table(
+        {name: pa.array(table[name]).cast(layout.ARROW_TYPES[schema[name]]) for name in known}
+    )
+
+
+def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: concatenated([part[name] for part in parts if name in part]) for name in names}
+
+
+def row_count(part: Part) -> int:
+    return sum(map(len, part.values()))
+
+
+def numbers(table: pa.Table, name: str) -> Floats:
+    """A column as floats, with NaN for what is missing."""
+    if name not in table.column_names:
+        return np.full(len(table), np.nan)
+    column: Floats = table[name].cast(pa.float64(), safe=False).to_numpy()
+    return column
+
+
+def is_among(table: pa.Table, name: str, texts: Collection[str]) -> Flags:
+    """Which rows have one of these in a column of text."""
+    found = [np.zeros(0, bool)]
+    for chunk in table[name].chunks if name in table.column_names else ():
+        wanted = np.array([*(text in texts for text in chunk.dictionary.to_pylist()), False])
+        found.append(wanted[chunk.indices.fill_null(-1).to_numpy()])
+    return np.concatenate(found) if len(found) > 1 else np.zeros(len(table), bool)
+
+
+def with_column(table: pa.Table, name: str, values: Any, dtype: str) -> pa.Table:
+    """NaN among the values becomes missing."""
+    column = pa.array(values, from_pandas=True).cast(layout.ARROW_TYPES[dtype])
+    rest = table.drop_columns([name]) if name in table.column_names else table
+    return rest.append_column(name, column)
+
+
+def write_part(path: Path, part: Part) -> None:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, table in part.items():
+            types = {column: SCHEMAS[name][column] for column in table.column_names}
+            encodings = {
+                column: "BYTE_STREAM_SPLIT" if dtype == SECONDS else "DELTA_BINARY_PACKED"
+                for column, dtype in types.items()
+                if dtype == SECONDS or layout.ARROW_TYPES[dtype] == pa.int64()
+            }
+            content = pa.BufferOutputStream()
+            pq.write_table(
+                table,
+                content,
+                compression="zstd",
+                use_dictionary=[column for column, dtype in types.items() if dtype == TEXT],
+                column_encoding=encodings,
+                write_statistics=False,
+            )
+            archive.writestr(f"{name}.parquet", content.getvalue().to_pybytes())
+
+
+def read_part(path: Path, wanted: Mapping[str, Collection[str]] = SCHEMAS) -> Part:
+    """These columns of these tables. The zip file's checksums cover every byte of them."""
+    if path.stat().st_size > layout.MAX_BYTES or not path.is_file():
+        raise layout.Refused("is too large, or no regular file")
+    part = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                name = member.filename.removesuffix(".parquet")
+                if name in wanted and member.compress_type == zipfile.ZIP_STORED:
+                    file = pq.ParquetFile(pa.BufferReader(archive.read(member)))
+                    check_table(file, name, SCHEMAS[name], member.file_size, required=())
+                    columns = [one for one in wanted[name] if one in file.schema_arrow.names]
+                    part[name] = file.read(columns, use_threads=False)
+                    part[name].validate(full=True)
+    except (zipfile.BadZipFile, EOFError, RuntimeError) as error:
+        raise layout.Refused(f"is damaged ({error})") from None
+    return part

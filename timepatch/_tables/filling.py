@@ -1,0 +1,88 @@
+"""Put a long table together from pieces, in no more memory than its values need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from timepatch._tables.schema import FLAG, INTEGER, SECONDS, TEXT
+
+_STORED = {SECONDS: np.float64, INTEGER: np.int64, FLAG: np.bool_, TEXT: np.int32}
+
+
+class Filling:
+    """A table of at most `size` rows. A column that is the same throughout takes no room."""
+
+    def __init__(self, schema: Mapping[str, str], size: int) -> None:
+        self._schema, self.filled = schema, 0
+        self._values = {name: _Column(size, _STORED[dtype]) for name, dtype in schema.items()}
+        self._missing = {name: _Column(size, np.bool_) for name in schema}
+        self._texts: dict[str, dict[str, int]] = {name: {} for name in schema}
+
+    def add(self, piece: pd.DataFrame) -> None:
+        """Columns that the piece lacks are missing."""
+        rows = slice(self.filled, self.filled + len(piece))
+        for name, dtype in self._schema.items() if len(piece) else ():
+            column = piece.get(name)
+            values: Any
+            if dtype == SECONDS:
+                values = np.nan if column is None else column.to_numpy()
+            elif dtype == TEXT:
+                texts, found = self._texts[name], () if column is None else column.cat.categories
+                codes = np.array([*(texts.setdefault(text, len(texts)) for text in found), -1])
+                values = -1 if column is None else codes[column.cat.codes.to_numpy()]
+            else:
+                values = 0 if column is None else column.to_numpy(_STORED[dtype], na_value=0)
+                self._missing[name].set(rows, True if column is None else column.isna().to_numpy())
+            self._values[name].set(rows, values)
+        self.filled = rows.stop
+
+    def table(self, **constants: int) -> pd.DataFrame:
+        """`constants` take the place of these columns of integers."""
+        columns: dict[str, Any] = {}
+        for name, dtype in self._schema.items():
+            values, missing = (of[name].first(self.filled) for of in (self._values, self._missing))
+            if name in constants:
+                values, missing = (
+                    np.broadcast_to(v, len(values)) for v in (constants[name], False)
+                )
+            if dtype == SECONDS:
+                columns[name] = values
+            elif dtype == TEXT:
+                texts = pd.Index(list(self._texts[name]), dtype=str)
+                column = pd.Categorical.from_codes(values, texts)
+                used = texts[np.flatnonzero(np.bincount(values + 1)[1:])]
+                columns[name] = column.set_categories(used.sort_values())
+            elif dtype == FLAG:
+                columns[name] = pd.arrays.BooleanArray(values, missing)
+            else:
+                columns[name] = pd.arrays.IntegerArray(values, missing)
+        return pd.DataFrame(columns, copy=False)
+
+
+class _Column:
+    """Kept as a single value until a second one turns up. It is set from first to last."""
+
+    def __init__(self, size: int, dtype: Any) -> None:
+        self._size, self._only = size, np.zeros((), dtype)
+        self._values: NDArray[Any] | None = None
+
+    def set(self, rows: slice, values: Any) -> None:
+        if rows.stop > self._size:
+            raise ValueError("there are more rows than were announced")
+        if self._values is None:
+            values = np.asarray(values, self._only.dtype)
+            if rows.start == 0:
+                self._only[...] = values.flat[0]
+            is_same = values == self._only if self._only == self._only else values != values
+            if is_same.all():
+                return
+            self._values = np.full(self._size, self._only)
+        self._values[rows] = values
+
+    def first(self, count: int) -> NDArray[Any]:
+        return np.broadcast_to(self._only, count) if self._values is None else self._values[:count]

@@ -1,0 +1,258 @@
+"""Build an endless run's tables a part at a time, from a window on its latest raw rows.
+
+The window is built as if it were a whole run. Its settled steps are then *sealed*: they leave as a
+part, and their blocks are forgotten, but for a few steps from which the next build finds its place.
+So each build has rows that were sealed before, rows to seal now, and a tail that may yet change.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from timepatch._recording.feed import Description, Update, lasting, sender_of
+from timepatch._recording.journal import joined
+from timepatch._recording.rows import Block, Fetch, Snapshot
+from timepatch._recording.stages import COMPUTE_STAGES
+from timepatch._tables.arrays import Flags, Table
+from timepatch._tables.build import Builder
+from timepatch._tables.schema import Recording
+
+Tables = dict[str, pd.DataFrame]
+
+_BY_STEP = ("steps", "calls", "batches", "events", "lines", "device_stretches")
+_PART_BYTES = 1 << 21  # of raw rows and notes; building takes about ten times as much for a moment
+_MOST_BYTES = 4 * _PART_BYTES  # past this, calls are sealed though their step has not ended
+_SETTLING = 1.0  # seconds in which a step's rows may still come, from workers or from a device
+_OVERLAP = 3  # steps; the first in a window is incomplete, and so may be the second
+_EXACT = 5e-9  # seconds; instants that differ by less are the same, but for rounding
+
+
+class Built(NamedTuple):
+    """What a window gives. Steps and calls are numbered as in the whole run."""
+
+    sealed: Tables | None
+    tail: Tables
+    environment: dict[str, Any]
+
+
+class Window:
+    """The raw rows of one process and its workers that are not sealed yet."""
+
+    def __init__(self, pid: int, start: int, is_alive: Callable[[int], bool]) -> None:
+        self._pid, self._start, self._is_alive = pid, start, is_alive
+        self._blocks: list[tuple[float, Block]] = []  # each with the time by which it had ended
+        self._device_times = bytearray()
+        self._description: Description | None = None
+        self._builder = Builder()
+        self._size = self._size_when_sealed = 0
+        self._gone: set[tuple[int, int]] = set()  # processes that were dead at the last sealing
+        # What the next build must know of the sealed rows.
+        self.sealed_steps = self._sealed_ids = 0
+        self._sealed_until = self._whole_from = -np.inf
+        self._sealed_keys: dict[str, Any] = {}
+        self._next_batch: dict[str, tuple[int, int]] = {}  # by loader: its epoch and number
+        self._called: set[str] = set()
+        self._computed_on: int | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._size > self._size_when_sealed + _PART_BYTES
+
+    def add(self, update: Update) -> None:
+        self._latest, self._description = update, update.description or self._description
+        senders: dict[tuple[int, int], list[Block]] = {}
+        for block in update.blocks:
+            senders.setdefault(sender_of(block), []).append(block)
+        blocks = [joined(own) if len(own) > 1 else own[0] for own in senders.values()]
+        self._blocks += [(self._seconds(update.time), block) for block in blocks]
+        self._device_times += update.device_times
+        self._size += sum(map(_size_of, blocks)) + len(update.device_times)
+
+    def skip(self, time: int, steps: int) -> None:
+        """What happened until then, by when there were so many steps, will never arrive."""
+        self._sealed_until = self._whole_from = self._seconds(time)
+        self.sealed_steps = max(self.sealed_steps, steps)
+
+    def build(self, *, seal_all: bool = False) -> Built:
+        """Seals a part if the window is full. `seal_all` leaves nothing that has ended."""
+        snapshot = self._snapshot()
+        recording = self._builder.recording(snapshot)
+        tables = {name: getattr(recording, name) for name in _BY_STEP}
+        steps, keys = Table.of(recording.steps), {n: _keys(n, t) for n, t in tables.items()}
+        first = int(np.searchsorted(steps["start"], self._sealed_until - _EXACT))
+        is_new = {name: self._is_new(name, tables[name], keys[name], first) for name in tables}
+        new = self._renumbered(recording, {n: t[is_new[n]] for n, t in tables.items()}, first)
+        environment = self._environment(recording, new["calls"])
+        whole = {"epochs": recording.epochs, "layers": recording.layers}
+
+        now, ends = self._seconds(snapshot.end), (steps["start"] + steps["duration"])[first:]
+        count = int(np.searchsorted(ends[:-1], now - _SETTLING))
+        seal_all |= self.is_full and not count and self._size > _MOST_BYTES
+        if not (seal_all or (self.is_full and count)):
+            self._size_when_sealed += _PART_BYTES * self.is_full // 4  # try again a little later
+            return Built(None, new | whole, environment)
+        count = len(ends) if seal_all else count
+        until = now if seal_all else ends[count - 1]
+        self.sealed_steps += count
+        goes = {name: self._is_settled(name, t, until, recording) for name, t in new.items()}
+        sealed = {name: table[goes[name]] for name, table in new.items()}
+        tail = {name: table[~goes[name]] for name, table in new.items()}
+
+        for name, stays in is_new.items():
+            stays[np.flatnonzero(stays)[goes[name]]] = False
+            self._sealed_keys[name] = keys[name][:, ~stays].ravel()
+        self._sealed_until = ends[count - 1] if count else self._sealed_until
+        self._sealed_ids += len(tables["calls"])
+        self._remember(sealed)
+        overlap = max(first + count - _OVERLAP, 0)
+        self._forget(np.inf if seal_all else steps["start"][overlap], tail["batches"])
+        return Built(sealed | {"epochs": recording.epochs}, tail | whole, environment)
+
+    def _seconds(self, time: int) -> float:
+        return (time - self._start) / 1e9
+
+    def _snapshot(self) -> Snapshot:
+        latest, description = self._latest, self._description
+        assert description is not None
+        return Snapshot(
+            pid=self._pid,
+            start=self._start,
+            end=latest.time,
+            end_usage=latest.end_usage,
+            blocks=[block for _, block in self._blocks],
+            device_times=bytes(self._device_times),
+            sites=description.sites,
+            watched=description.watched,
+            limit=1 << 62,
+            skip=0,
+            steps=None,
+            environment=description.environment | {"truncated": False},
+            step_end=None if latest.is_last else latest.step_end,
+            computed_on=self._computed_on,
+        )
+
+    def _is_new(self, name: str, table: pd.DataFrame, keys: Any, first_step: int) -> Flags:
+        rows = Table.of(table)
+        is_new: Flags = rows["step"] >= first_step
+        stepless = np.flatnonzero(np.isnan(rows["step"]))
+        is_new[stepless] = ~np.isin(keys[:, stepless], self._sealed_keys.get(name, ())).any(axis=0)
+        if name == "calls":  # at the window's start, a call may look different for lack of rows
+            is_loose = np.isnan(rows["step"]) & np.isnan(rows["consumed"])
+            is_early = rows["start"] + rows["duration"] <= self._whole_from
+            is_new &= ~(is_loose & is_early & (rows["pid"] == self._pid))
+        return is_new
+
+    def _renumbered(self, recording: Recording, new: Tables, first_step: int) -> Tables:
+        shift = self.sealed_steps - first_step
+        new = {name: table.assign(step=table["step"] + shift) for name, table in new.items()}
+        calls = new["calls"]
+        # What ran inside a long call, such as a span round an epoch, has partly been forgotten.
+        is_long = calls["step"].isna() & calls["consumed"].isna() & (calls["pid"] == self._pid)
+        is_long &= calls["start"] < self._whole_from
+        new["calls"] = calls.assign(
+            id=calls["id"] + self._sealed_ids,
+            parent=calls["parent"] + self._sealed_ids,
+            self_time=calls["self_time"].mask(is_long),
+            overhead=calls["overhead"].mask(is_long),
+        )
+        # A stream's batches are numbered by counting them, which began again with the window.
+        for loader, (epoch, following) in self._next_batch.items():
+            numbers = new["batches"]["batch"][_in_pass(new["batches"], loader, epoch)].dropna()
+            if len(numbers) and recording.environment["loaders"].get(loader, {}).get("iterable"):
+                for name in ("batches", "calls"):
+                    missed = _in_pass(new[name], loader, epoch) * (following - numbers.min())
+                    new[name] = new[name].assign(batch=new[name]["batch"] + missed)
+        return new
+
+    def _is_settled(self, name: str, table: pd.DataFrame, until: float, whole: Recording) -> Flags:
+        rows = Table.of(table)
+        if name == "lines":
+            return rows["step"] < self.sealed_steps
+        if name == "batches":
+            ends = np.fmax(*(rows[f"{it}_start"] + rows[f"{it}_time"] for it in ("fetch", "wait")))
+        else:
+            ends = rows["start"] + rows["duration"]
+        has_ended = ends <= until
+        if "consumed" in table:  # a batch that is not used yet may be, unless its pass is over
+            latest = whole.epochs.sort_values("epoch").drop_duplicates("loader", keep="last")
+            is_open = ~latest["exhausted"].fillna(False) & latest["shutdown_start"].isna()
+            for loader, epoch in latest.loc[is_open, ["loader", "epoch"]].to_numpy():
+                has_ended &= ~(_in_pass(table, loader, epoch) & (rows["consumed"] == 0))
+        return np.where(np.isnan(rows["step"]), has_ended, rows["step"] < self.sealed_steps)
+
+    def _remember(self, sealed: Tables) -> None:
+        batches, calls = sealed["batches"].dropna(subset="batch"), sealed["calls"]
+        last = batches.sort_values(["epoch", "batch"]).drop_duplicates("loader", keep="last")
+        for loader, epoch, batch in last[["loader", "epoch", "batch"]].to_numpy():
+            self._next_batch[loader] = epoch, batch + 1
+        threads = sealed["steps"]["thread"].dropna()
+        if len(threads) and calls["stage"].isin(COMPUTE_STAGES).any():
+            self._computed_on = int(threads.iloc[-1])
+
+    def _environment(self, recording: Recording, calls: pd.DataFrame) -> dict[str, Any]:
+        """A model's layers may all be missing from one window, if no step in it is detailed."""
+        self._called.update(calls["name"][calls["stage"] == "forward"].unique())
+        seen = {f"{name.partition('.')[0]}.*" for name in self._called if "." in name}
+        assert self._description is not None
+        seen -= self._description.environment["not_measured"].keys()
+        reasons = recording.environment["not_measured"].items()
+        return recording.environment | {"not_measured": {n: r for n, r in reasons if n not in seen}}
+
+    def _forget(self, before: float, unsealed_batches: pd.DataFrame) -> None:
+        """Of the blocks that had ended by then, only those stay in which such a batch was loaded."""
+        awaited = set(unsealed_batches["fetch_start"].dropna())
+
+        def stays(entry: tuple[float, Block]) -> bool:
+            time, block = entry
+            if time >= before:
+                return True
+            if not awaited:
+                return False
+            fetches = (note for note in block.noted() if type(note) is Fetch)
+            return any(self._seconds(fetch.start) in awaited for fetch in fetches)
+
+        senders: dict[tuple[int, int], list[tuple[float, Block]]] = {}
+        for entry in self._blocks:
+            senders.setdefault(sender_of(entry[1]), []).append(entry)
+        self._blocks, gone = [], set()
+        for sender, entries in senders.items():
+            kept: list[tuple[float, Block]] = []
+            for is_needed, run in itertools.groupby(entries, stays):
+                kept += run if is_needed else [(-np.inf, lasting([block for _, block in run]))]
+            is_spent = sender[0] != self._pid and len(kept) == 1 and kept[0][0] == -np.inf
+            if is_spent and not self._is_alive(sender[0]):
+                gone.add(sender)
+                if sender in self._gone:  # only now, since its last block may have been on its way
+                    continue
+            self._blocks += kept
+        self._gone, self._builder = gone, Builder()
+        self._whole_from = min(before, self._seconds(self._latest.time))
+        records = np.frombuffer(bytes(self._device_times), np.int64).reshape(-1, 3)
+        records = records[(records[:, 0] - self._start) / 1e9 >= before]
+        self._device_times = bytearray(records.tobytes())
+        self._size = sum(_size_of(block) for _, block in self._blocks) + len(self._device_times)
+        self._size_when_sealed = self._size
+
+
+def _size_of(block: Block) -> int:
+    return len(block.rows) + len(block.notes)
+
+
+def _in_pass(table: pd.DataFrame, loader: str, epoch: int) -> Flags:
+    chosen = (table["loader"] == loader) & (table["epoch"] == epoch)
+    return chosen.to_numpy(bool, na_value=False)
+
+
+def _keys(name: str, table: pd.DataFrame) -> Any:
+    """What each row is known by in a later build: a column of them, of which any one will do."""
+    rows = Table.of(table)
+    if name == "batches":
+        return np.stack([rows["fetch_start"], rows["wait_start"]])
+    if name == "lines":
+        return np.zeros((0, len(rows)))
+    return (rows["start"] + 1j * rows["duration"])[np.newaxis]
