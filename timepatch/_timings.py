@@ -138,7 +138,7 @@ class Timings:
 
 
 def load(*paths: str | os.PathLike[str]) -> Timings:
-    """Open saved recordings, or a monitored run's folder. Several paths are merged as the ranks of one job."""
+    """Open a saved run, or a monitored one's folder. Several are merged as the ranks of one job."""
     from timepatch._storage.parquet import load_recording
 
     return Timings(load_recording(*paths))

@@ -18,7 +18,7 @@ from timepatch._capture.session import Options, Session
 from timepatch._faults import contained
 from timepatch._monitor.feeder import Feeder
 from timepatch._probes import PROBES
-from timepatch._profile import profile
+from timepatch._profile import profile_targets
 from timepatch._recorder import Recorder
 from timepatch._storage.folder import read_rank
 from timepatch._storage.paths import GivenPath
@@ -62,7 +62,7 @@ def monitor(
     try:
         feeder.open(folder, float(every))
         _start_log(feeder, log)
-        profile(*targets, recorder=recorder)
+        profile_targets(targets, budget=float(budget), recorder=recorder)
         feeder.switch_on()
     except BaseException:
         session.stop()

@@ -19,7 +19,7 @@ from timepatch._faults import contained, warn
 from timepatch._monitor.link import Link
 from timepatch._recording import clock
 from timepatch._recording.feed import Description, Opening, Reply, Update, lasting, sender_of
-from timepatch._recording.rows import Block, Snapshot
+from timepatch._recording.rows import ROW, Block, Snapshot
 from timepatch._storage import folder
 from timepatch._storage.paths import GivenPath, shown
 
@@ -47,7 +47,7 @@ class Feeder(Probe):
         self._link: Link | None = None
         self._sending, self._answered = threading.RLock(), threading.Condition()
         self._is_over = threading.Event()
-        self._requests = self._last_answer = self._step_end = self._steps = 0
+        self._requests = self._last_answer = self._step_end = 0
         self._next_look = 1  # in steps, at the machine
         self._machine: dict[str, Any] = {}
         self._described: object = None
@@ -68,7 +68,6 @@ class Feeder(Probe):
         self._tick = min(max(self.every / 4, _SHORTEST_TICK), _LONGEST_TICK)
         self.session.probe(Environment).describe(self._machine)
         self._began = time.monotonic()
-        self.session.probe(Processes)._collected_at = float("inf")
         self._link.post(
             Opening(str(self.directory), self.every, self._tick, os.getpid(), clock.now())
         )
@@ -78,10 +77,9 @@ class Feeder(Probe):
 
     def each_step(self) -> None:
         self._step_end = clock.now()
-        self._steps += 1
-        if self._steps >= self._next_look:
+        if (steps := self.session.steps.done + 1) >= self._next_look:
             # Listing thread pools holds the dynamic linker's lock, so no side thread may do it.
-            self._next_look, machine = self._next_look * 100, dict[str, Any]()
+            self._next_look, machine = steps * 100, dict[str, Any]()
             self.session.probe(Environment).describe(machine)
             self._machine = machine
 
@@ -134,12 +132,14 @@ class Feeder(Probe):
                 return 0
             snapshot = session.snapshot() if asks else None
             now = snapshot.end if snapshot else clock.now()
-            step_end = max(self._step_end, getattr(session.steps, "last_end", 0))
+            step_end = max(self._step_end, session.steps.last_end)
             # Other probes' `collect` waits for the device, or walks the program's objects.
             session.probe(Lines).collect()
             blocks, device_times = journal.take(), bytes(journal.device_times)
             del journal.device_times[: len(device_times)]
-            blocks += session.probe(Processes).mailbox.collect()
+            arrived = (processes := session.probe(Processes)).mailbox.collect()
+            processes.rows_collected += sum(len(block.rows) for block in arrived) // ROW.size
+            blocks += arrived
             if self._is_writer_gone:
                 return 0
             if link.backlog > _MOST_BACKLOG and not is_last:
@@ -169,7 +169,7 @@ class Feeder(Probe):
         workers = [sender for sender in self._dropped if sender[0] != os.getpid()]
         for sender in workers[:-_SENDERS_KEPT]:
             del self._dropped[sender]
-        self._gap = now, getattr(self.session.steps, "done", self._steps)
+        self._gap = now, self.session.steps.done
         self._warn("the disk does not keep up")
 
     def _description(self, snapshot: Snapshot | None) -> Description | None:

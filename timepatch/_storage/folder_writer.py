@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from timepatch._storage import thinning
 from timepatch._storage.folder import FORMAT_VERSION, INDEX, OLDER_INDEX, write_json
 from timepatch._storage.layout import Refused
@@ -103,7 +105,7 @@ class FolderWriter:
         name = next(self._names)
         write_part(self._directory / name, part)
         self._written.add(name)
-        steps = numbers(part["steps"], "step") if "steps" in part else ()
+        steps = numbers(part["steps"], "step") if "steps" in part else np.zeros(0)
         first = int(steps[0]) if len(steps) else None
         return _File(name, first, len(steps), row_count(part), shares)
 

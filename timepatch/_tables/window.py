@@ -204,7 +204,7 @@ class Window:
         return recording.environment | {"not_measured": {n: r for n, r in reasons if n not in seen}}
 
     def _forget(self, before: float, unsealed_batches: pd.DataFrame) -> None:
-        """Of the blocks that had ended by then, only those stay in which such a batch was loaded."""
+        """Of the blocks that had ended by then, only those stay that loaded such a batch."""
         awaited = set(unsealed_batches["fetch_start"].dropna())
 
         def stays(entry: tuple[float, Block]) -> bool:
@@ -223,7 +223,8 @@ class Window:
         for sender, entries in senders.items():
             kept: list[tuple[float, Block]] = []
             for is_needed, run in itertools.groupby(entries, stays):
-                kept += run if is_needed else [(-np.inf, lasting([block for _, block in run]))]
+                some = list(run)
+                kept += some if is_needed else [(-np.inf, lasting([block for _, block in some]))]
             is_spent = sender[0] != self._pid and len(kept) == 1 and kept[0][0] == -np.inf
             if is_spent and not self._is_alive(sender[0]):
                 gone.add(sender)

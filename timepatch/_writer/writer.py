@@ -130,7 +130,7 @@ class Writer:
 
 
 class _Figures:
-    """Means over the steps since the last write. Evaluation counts only if there is nothing else."""
+    """Means over the steps since the last write. Evaluation counts only if nothing else ran."""
 
     def __init__(self) -> None:
         self._last_step = -1
