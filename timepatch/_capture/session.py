@@ -135,9 +135,9 @@ class Session:
             site = self._named[name, stage] = self.add_site(Site(name, stage))
         return site
 
-    def write_reading(self, column: str, value: int) -> None:
+    def write_reading(self, column: str, value: int, when: int | None = None) -> None:
         """Note a value for the current step. `_tables/schema.py` says what becomes of it."""
-        now = clock.now()
+        now = clock.now() if when is None else when
         self.journal.write(self.site_named(column, "call") | READING, now, now, value)
 
     def stop(self) -> None:
