@@ -50,7 +50,7 @@ class Calls:
         """Forward and backward may run inside an optimizer's step, but are not its cost."""
         is_update = self.in_stage("optimizer")
         inside = np.flatnonzero(np.append(is_update, False)[self.parent] & ~self.in_stage("sync"))
-        self._ran_in = self.parent.copy() if len(inside) else self.parent
+        self.ran_in = self.parent.copy() if len(inside) else self.parent
         self.parent[inside] = self.parent[self.parent[inside]]
 
     def __len__(self) -> int:
@@ -116,10 +116,10 @@ class Calls:
             return self.table["device_time"]
         whole = np.where(self.in_stage("sync"), np.nan, self.table["device_time"])
         inner, carried = np.zeros(len(self)), np.nan_to_num(whole)
-        for rows in reversed(levels_of(self._ran_in)[1:]):
+        for rows in reversed(levels_of(self.ran_in)[1:]):
             # A call with no device time of its own passes its children's on up.
             carried[rows] = np.where(np.isnan(whole[rows]), inner[rows], carried[rows])
-            np.add.at(inner, self._ran_in[rows], carried[rows])
+            np.add.at(inner, self.ran_in[rows], carried[rows])
         return np.maximum(whole - inner, 0.0)
 
     @cached_property

@@ -1,19 +1,33 @@
 """Estimate what ran in the steps that were not timed in detail, from the steps that were.
 
 Such a step has gaps: an outer call with nothing timed inside it, a fetch with no samples, or all
-of the step but its wait. The length of each gap is known. It is divided as the same stretch was in
-detailed steps where it took about as long, so that a stall is never spread over ordinary steps.
+of the step but its wait. The length of each gap is known. It is divided as the same stretch was
+where it took about as long. So a stall is never spread over ordinary steps, and it does not matter
+that slow steps are more often detailed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import numpy as np
 
-from timepatch._analysis.calls import Calls
-from timepatch._tables.arrays import NONE, Flags, Floats, Integers, inherited, numbered, pick, sums
+from timepatch._analysis.calls import LOADING, Calls
+from timepatch._analysis.condense import step_rows
+from timepatch._tables.arrays import (
+    NONE,
+    Flags,
+    Floats,
+    Integers,
+    Table,
+    inherited,
+    numbered,
+    pick,
+    sums,
+)
+from timepatch._tables.schema import Recording
+
+Array = TypeVar("Array", Flags, Floats, Integers)
 
 # Lengths are sorted into classes this many times apart, and count as alike within one.
 _ALIKE = 1.2
@@ -22,38 +36,72 @@ _ALIKE = 1.2
 _UNLIKE = 2.0
 _SHORTEST = 1e-9  # a clock's tick; nothing shorter has a logarithm worth taking
 _CLASSES = 1024  # more than twice as many as any lengths can span, so that kinds never meet
+_LAYERS = ("batch_transform", "forward", "loss")
+_RARE = ("gc", "compile", "checkpoint")  # timed in every step, though they may be seen in few
 
 
-@dataclass(frozen=True, eq=False)
-class _Gaps:
-    """Gaps of one sort. Each is filled with a multiple of one class of calls."""
-
-    class_of_call: Integers  # NONE for a call that is no example
-    classes: int
-    step: Integers  # this and the rest are for each gap
-    like: Integers  # the class
-    multiple: Floats
+def recorded_in_detail(recording: Recording, steps: Table) -> Flags:
+    """Which of these steps the recorder timed in detail, whatever the analysis has kept of them."""
+    recorded = Table.of(recording.steps)
+    if not (recorded["detailed"] == 0).any():
+        return np.ones(len(steps), dtype=bool)
+    flags: Flags = recorded["detailed"][step_rows(recorded, steps["rank"], steps["step"])] != 0
+    return flags
 
 
-@dataclass(frozen=True, eq=False)
-class _Spans:
-    """Stretches of time. Only those of one kind can stand for each other."""
+class Filling:
+    """Fills each of the `gaps` with a multiple of the `examples` that are of its kind and length.
 
-    kind: Integers
-    length: Floats
+    Every array has a value for each row. A row is part of the row that `whole` gives, which may be
+    itself. Gaps and examples are wholes, and a gap has no other part.
+    """
 
-    @property
-    def classes(self) -> Integers:
-        by_length = np.log(np.maximum(self.length, _SHORTEST) / _SHORTEST) / np.log(_ALIKE)
-        classes: Integers = self.kind * _CLASSES + by_length.astype(np.int64)
-        return classes
+    def __init__(
+        self, whole: Integers, kind: Integers, length: Floats, examples: Flags, gaps: Flags
+    ) -> None:
+        length = sums(whole, length, len(whole))
+        seen = np.flatnonzero(examples & (length > 0))
+        self._gaps = gap = np.flatnonzero(gaps & (length > 0) & np.isin(kind, kind[seen]))
+        classes, class_of_seen = np.unique(_classes(kind[seen], length[seen]), return_inverse=True)
+        wanted, self._count = _classes(kind[gap], length[gap]), len(classes)
+        above = np.minimum(np.searchsorted(classes, wanted), len(classes) - 1)
+        below = np.maximum(above - 1, 0)
+        is_below = np.abs(classes[below] - wanted) <= np.abs(classes[above] - wanted)
+        self._like = like = np.where(is_below, below, above)
+
+        of_class = sums(class_of_seen, length[seen], len(classes))[like]
+        usual = of_class / np.bincount(class_of_seen, minlength=len(classes))[like]
+        filled = np.where(length[gap] > _UNLIKE * usual, usual, length[gap])
+        self._multiple, self._left = filled / of_class, 1 - filled / length[gap]
+        class_of_whole = np.full(len(whole), NONE)
+        class_of_whole[seen] = class_of_seen
+        self._class = pick(class_of_whole, whole)
+
+    def weights(self, weights: Floats) -> Floats:
+        """The same weights, with those of the gaps passed on to their examples."""
+        passed = sums(self._like, self._multiple * weights[self._gaps], self._count)
+        result: Floats = weights + np.append(passed, 0.0)[self._class]
+        result[self._gaps] *= self._left
+        return result
+
+    def values(self, values: Floats) -> Floats:
+        """The same values, with an estimate for each gap."""
+        result, of_class = values.copy(), sums(self._class, values, self._count)
+        result[self._gaps] = values[self._gaps] * self._left + self._multiple * of_class[self._like]
+        return result
+
+
+def steps_filling(lengths: Floats, detailed: Flags, steady: Flags) -> Filling:
+    """For a value that only detailed steps have, and that is a part of these lengths."""
+    rows, one_kind = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
+    return Filling(rows, one_kind, lengths, _best(detailed, steady, one_kind), ~detailed)
 
 
 class Detail:
     """Adds up values of calls as if every step had been timed in detail.
 
-    `examples` are the detailed steps that may stand for others. `durations` and `fetching` are the
-    time of each step, and of loading its batches in workers.
+    `durations` and `fetching` are the time of each step, and of loading its batches in workers.
+    What of those lies in no call is given a row of its own, after the rows of the calls.
     """
 
     def __init__(
@@ -61,101 +109,103 @@ class Detail:
         calls: Calls,
         step_of_call: Integers,
         detailed: Flags,
-        examples: Flags,
+        steady: Flags,
         durations: Floats,
         fetching: Floats,
     ) -> None:
-        self._calls, self._step, self._steps = calls, step_of_call, len(detailed)
-        self._detailed, self._examples = detailed, examples
-        self._own = np.ones(len(calls))  # the share of each call that is not divided
-        self._gaps = [] if detailed.all() else list(self._find_gaps(durations, fetching))
+        self._calls, self._steps, self._step = calls, len(detailed), step_of_call
+        self._fillings: list[Filling] = []
+        if detailed.all():
+            return
+        size, steps = len(calls), np.arange(len(detailed))
+        own = np.nan_to_num(calls.table["self_time"])
+        rests = [durations - sums(step_of_call, own * calls.in_loop, len(steps))]
+        if fetching.any():
+            rests.append(fetching - sums(step_of_call, own * calls.in_worker, len(steps)))
+        self._step = np.concatenate([step_of_call, *[steps] * len(rests)])
+        self._length = np.maximum(np.concatenate([own, *rests]), 0.0)
+        kind = numbered(calls.name, calls.stage, calls.in_worker) + len(rests)
+        self._kind = np.concatenate([kind, np.repeat(np.arange(len(rests)), len(steps))])
+        rest = size + step_of_call + len(steps) * (calls.in_worker & (len(rests) > 1))
+        self._parent = self._padded(np.where(calls.parent == NONE, rest, calls.parent), NONE)
+        self._is_rest = np.arange(len(self._step)) >= size
+        self._is_wait = self._padded(calls.in_stage("wait") & ~calls.in_worker, False)
+        self._is_beside = self._padded(~calls.in_loop & ~calls.in_worker, False)
+        self._is_steady = steady[self._step]
+
+        others = ~self._is_wait[:size]
+        is_bare = ~detailed & (np.bincount(step_of_call[others], minlength=len(steps)) == 0)
+        self._fillings = [
+            self._bare_steps(is_bare[self._step]),
+            self._outer_calls(detailed[self._step], is_bare[self._step]),
+        ]
 
     def weights(self, of_steps: Floats) -> Floats:
         """A weight for each call, under which a sum over calls is that weighted sum over steps."""
-        weights: Floats = self._own * of_steps[self._step]
-        for gaps in self._gaps:
-            of_class = sums(gaps.like, gaps.multiple * of_steps[gaps.step], gaps.classes)
-            weights += np.append(of_class, 0.0)[gaps.class_of_call]
-        return weights
+        weights = of_steps[self._step]
+        for filling in self._fillings:
+            weights = filling.weights(weights)
+        return weights[: len(self._calls)]
 
     def by_step(self, values: Floats, among: Flags) -> Floats:
         """The total of these calls' values in each step."""
-        rows = np.flatnonzero(among)
-        totals = sums(self._step[rows], values[rows] * self._own[rows], self._steps)
-        for gaps in self._gaps:
-            of_class = sums(gaps.class_of_call[rows], values[rows], gaps.classes)
-            totals += sums(gaps.step, gaps.multiple * of_class[gaps.like], self._steps)
-        return totals
+        values = self._padded(np.where(among, np.nan_to_num(values), 0.0), 0.0)
+        for filling in reversed(self._fillings):
+            values = filling.values(values)
+        return sums(self._step, values, self._steps)
 
-    def _find_gaps(self, durations: Floats, fetching: Floats) -> Iterator[_Gaps]:
+    def _bare_steps(self, is_bare: Flags) -> Filling:
+        """Steps that have only their waits, as in a long run, are filled from all the others."""
+        is_whole = self._is_wait | self._is_rest
+        whole, has_parts = self._wholes(is_whole)
+        examples = _best(is_whole & ~is_bare, self._is_steady, self._kind)
+        length = self._length * ~self._is_beside
+        return Filling(whole, self._kind, length, examples, is_whole & is_bare & ~has_parts)
+
+    def _outer_calls(self, is_detailed: Flags, is_bare: Flags) -> Filling:
+        """The self time of a coarse step's outer call holds that of its layers or samples."""
         calls = self._calls
-        coarse, example = ~self._detailed[self._step], self._examples[self._step]
-        kind = numbered(calls.name, calls.stage, calls.in_worker)
-        # For each call, itself or the nearest call around it that is timed in every step.
-        always_timed = np.isin(kind, kind[coarse])
-        outer = inherited(np.where(always_timed, np.arange(len(calls)), NONE), calls.parent, NONE)
-        yield self._inside_calls(kind, np.where(example, outer, NONE), coarse)
+        is_whole = ~self._padded(_only_in_detail(calls, ~is_detailed[: len(calls)]), False)
+        whole, has_parts = self._wholes(is_whole)
+        # A batch may be loaded during an earlier step, so here only its own rows can tell.
+        is_loading = self._is_wait | (np.arange(len(whole)) >= len(calls) + self._steps)
+        is_seen = has_parts | (is_detailed & ~is_loading)
+        is_whole &= np.isin(self._kind, self._kind[has_parts])
+        examples = _best(is_whole & is_seen, self._is_steady, self._kind)
+        length = self._length * ~(self._is_beside & self._is_rest[whole])
+        return Filling(whole, self._kind, length, examples, is_whole & ~is_seen & ~is_bare)
 
-        in_wait = calls.with_children(calls.in_stage("wait") & ~calls.in_worker)
-        after_wait = ~in_wait & ~calls.in_worker
-        has_calls = self._count(after_wait & calls.in_loop) > 0
-        rest = durations - self._time(in_wait & calls.in_loop)
-        yield self._of_steps(after_wait, rest, ~self._detailed & ~has_calls)
+    def _wholes(self, is_whole: Flags) -> tuple[Integers, Flags]:
+        """For each row, itself or the nearest of these around it; and whether it has parts."""
+        whole = inherited(np.where(is_whole, np.arange(len(is_whole)), NONE), self._parent, NONE)
+        return whole, np.bincount(whole, minlength=len(whole)) > 1
 
-        loading = fetching - self._time(calls.in_worker & (outer != NONE))
-        yield self._of_steps(calls.in_worker & (outer == NONE), loading, ~self._detailed)
-
-    def _inside_calls(self, kind: Integers, outer: Integers, coarse: Flags) -> _Gaps:
-        """Outer calls of steps that are not detailed, whose self time holds their children's."""
-        size, self_time = len(kind), np.nan_to_num(self._calls.table["self_time"])
-        has_inside = np.isin(kind, kind[outer[(outer != NONE) & (outer != np.arange(size))]])
-        seen = np.flatnonzero(has_inside & (outer == np.arange(size)))
-        unseen = np.flatnonzero(has_inside & coarse)
-        span_of_row = np.full(size, NONE)
-        span_of_row[seen] = np.arange(len(seen))
-        gaps, divided = _match(
-            pick(span_of_row, outer),
-            _Spans(kind[seen], sums(outer, self_time, size)[seen]),
-            _Spans(kind[unseen], self_time[unseen]),
-            self._step[unseen],
-        )
-        self._own[unseen] = 1 - divided
-        return gaps
-
-    def _of_steps(self, inside: Flags, lengths: Floats, unseen: Flags) -> _Gaps:
-        """A stretch of each step, with the calls that are seen `inside` it in a detailed one."""
-        seen = self._examples & (lengths > 0)
-        steps = np.flatnonzero(unseen & (lengths > 0) & seen.any())
-        span_of_step = np.where(seen, np.cumsum(seen) - 1, NONE)
-        one_kind = np.zeros(self._steps, np.int64)
-        return _match(
-            np.where(inside, span_of_step[self._step], NONE),
-            _Spans(one_kind[seen], lengths[seen]),
-            _Spans(one_kind[steps], lengths[steps]),
-            steps,
-        )[0]
-
-    def _time(self, among: Flags) -> Floats:
-        return sums(self._step[among], self._calls.table["self_time"][among], self._steps)
-
-    def _count(self, among: Flags) -> Integers:
-        return np.bincount(self._step[among], minlength=self._steps)
+    def _padded(self, values: Array, filler: float) -> Array:
+        padding = np.full(len(self._step) - len(values), filler, values.dtype)
+        return cast(Array, np.concatenate([values, padding]))
 
 
-def _match(
-    span_of_call: Integers, seen: _Spans, unseen: _Spans, step: Integers
-) -> tuple[_Gaps, Floats]:
-    """Fill each unseen span from the nearest class of seen ones. Also, the share of it filled."""
-    classes, class_of_span = np.unique(seen.classes, return_inverse=True)
-    wanted = unseen.classes
-    above = np.minimum(np.searchsorted(classes, wanted), len(classes) - 1)
-    below = np.maximum(above - 1, 0)
-    like = np.where(
-        np.abs(classes[below] - wanted) <= np.abs(classes[above] - wanted), below, above
-    )
-    whole = sums(class_of_span, seen.length, len(classes))
-    usual = (whole / np.bincount(class_of_span, minlength=len(classes)))[like]
-    filled = np.where(unseen.length > _UNLIKE * usual, usual, unseen.length)
-    multiple = filled / np.maximum(whole[like], _SHORTEST)
-    gaps = _Gaps(pick(class_of_span, span_of_call), len(classes), step, like, multiple)
-    return gaps, filled / np.maximum(unseen.length, _SHORTEST)
+def _only_in_detail(calls: Calls, in_coarse_step: Flags) -> Flags:
+    """Samples, layers inside another, and whatever else inside those no coarse step has."""
+
+    def inside(chosen: Flags) -> Flags:
+        found: Flags = np.append(calls.with_children(chosen), False)[calls.parent]
+        return found
+
+    is_layer, is_backward = calls.in_stage(*_LAYERS), calls.in_stage("backward")
+    found = calls.in_stage(*LOADING) | (is_layer & inside(is_layer | is_backward))
+    found |= is_backward & inside(is_backward)
+    kind = numbered(calls.name, calls.stage, calls.in_worker)
+    is_inner = inside(found | is_layer | is_backward | calls.in_stage("wait")) | calls.in_worker
+    return found | (is_inner & ~np.isin(kind, kind[in_coarse_step]) & ~calls.in_stage(*_RARE))
+
+
+def _best(examples: Flags, is_steady: Flags, kind: Integers) -> Flags:
+    """Warm-up stands for later steps only where nothing else of its kind was seen."""
+    return examples & (is_steady | ~np.isin(kind, kind[examples & is_steady]))
+
+
+def _classes(kind: Integers, length: Floats) -> Integers:
+    by_length = np.log(np.maximum(length, _SHORTEST) / _SHORTEST) / np.log(_ALIKE)
+    classes: Integers = kind * _CLASSES + by_length.astype(np.int64)
+    return classes

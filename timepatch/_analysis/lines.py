@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import pandas as pd
 
+from timepatch._analysis.detail import Filling, recorded_in_detail, steps_filling
 from timepatch._analysis.loops import Loop, find_loops
 from timepatch._tables.arrays import (
     NONE,
@@ -101,8 +102,9 @@ def line_times(loop: Loop, *, inclusive: bool = False) -> dict[LineCost, Floats]
     """The loop's own lines: seconds in each step. `inclusive` counts all that a line called."""
     lines = _lines_of(loop)
     times = lines.rows["total_time" if inclusive else "self_time"]
+    filling = lines.filling(loop.durations if inclusive else loop.untimed)
     return {
-        cost: sums(lines.step[rows], times[rows], len(loop.steps))
+        cost: filling.values(sums(lines.step[rows], times[rows], len(loop.steps)))
         for cost, rows in zip(lines.costs, lines.rows_of, strict=True)
         if cost.inside is None and not cost.in_worker
     }
@@ -131,11 +133,36 @@ class _Lines:
         if len(followed := self.step[self.rows["in_worker"] != 1]):
             # Following may have ended early, as when a debugger came.
             counted[followed.max() + 1 :] &= not _was_cut_short(loop)
-        weights = counted[self.step] / max(np.count_nonzero(counted), 1)
+        self._detailed, self._steady = recorded_in_detail(loop.recording, loop.steps), loop.steady
+        weights = self._weights(loop, counted / max(int(counted.sum()), 1))
         weights = weights / np.where(self.rows["in_worker"] == 1, loop.heard, 1.0)
         shares = np.nan_to_num(self.rows["self_time"]) * weights
         shares = _without_our_share(loop, self.rows, shares)
         self.costs = [self._cost(rows, float(shares[rows].sum())) for rows in self.rows_of]
+
+    def filling(self, lengths: Floats) -> Filling:
+        """For the steps in which no line was timed. The lines are a part of these lengths."""
+        return steps_filling(lengths, self._detailed, self._steady)
+
+    def _weights(self, loop: Loop, of_steps: Floats) -> Floats:
+        """For each row. Lines are scaled as the timed call is in which they ran."""
+        calls = loop.calls
+        weights: Floats = of_steps[self.step]
+        if self._detailed.all():
+            return weights
+        inside, in_worker = self.rows.codes("inside"), self.rows["in_worker"] == 1
+        for rows in groups(numbered(inside, in_worker)).values():
+            where = calls.in_worker if in_worker[rows[0]] else calls.in_loop
+            if inside[rows[0]] != NONE:
+                where = where & calls.named(self.rows.labels("inside")[inside[rows[0]]])
+                lengths = loop.of_calls(calls.table["self_time"], where)
+            else:
+                fetching = loop.of_batches(loop.batches["fetch_time"])
+                lengths = fetching if in_worker[rows[0]] else loop.untimed
+            weights[rows] = (self.filling(lengths).weights(of_steps) * self._detailed)[
+                self.step[rows]
+            ]
+        return weights
 
     def _cost(self, rows: Integers, per_step: float) -> LineCost:
         row, read = rows[0], rows[~np.isnan(self.rows["memory"][rows])]

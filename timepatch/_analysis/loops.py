@@ -139,9 +139,13 @@ class Loop:
     @cached_property
     def _detail(self) -> Detail:
         fetching = self.of_batches(self.batches["fetch_time"] * (self.workers > 0))
-        examples = self.detailed & self.steady
         return Detail(
-            self.calls, self.step_of_call, self.detailed, examples, self.steps["duration"], fetching
+            self.calls,
+            self.step_of_call,
+            self.detailed,
+            self.steady,
+            self.steps["duration"],
+            fetching,
         )
 
     @cached_property

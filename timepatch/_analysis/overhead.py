@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from timepatch._analysis.calibration import calibrated
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.device import DeviceWork
 from timepatch._analysis.loader_costs import moving_time, without_waits_for_threads
@@ -34,7 +35,7 @@ class Corrected:
 
 def without_overhead(loop: RecordedLoop, device: DeviceWork | None) -> Corrected:
     """A step also gets the work that it left queued, which a longer run would have waited for."""
-    corrected = _corrected(loop, device)
+    corrected = _corrected(calibrated(loop), device)
     if device is None:
         return corrected
     return replace(

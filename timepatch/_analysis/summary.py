@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.calls import place_of
-from timepatch._analysis.condense import step_rows
-from timepatch._tables.arrays import NONE, Flags, Floats, Table, groups, numbered, total
+from timepatch._analysis.calls import levels_of, place_of
+from timepatch._analysis.loops import find_loops
+from timepatch._recording.stages import STAGES
+from timepatch._tables.arrays import Floats, Table, groups, numbered, total
 from timepatch._tables.schema import INTEGER, SECONDS, TEXT, Recording, conform
 
 KEYS = ["rank", "loader", "in_worker", "stage", "name"]
@@ -32,6 +34,8 @@ _PER_BATCH = {
     "device_per_batch": "device_time",
 }
 
+_Key = tuple[Any, ...]  # a value for each of KEYS
+
 
 @dataclass
 class _Tally:
@@ -40,10 +44,9 @@ class _Tally:
     durations: list[Floats] = field(default_factory=list)
     in_batches: Floats = field(default_factory=lambda: np.full(len(_PER_BATCH), np.nan))
     first: float = np.inf  # the id of the first
-    in_every_step: bool = False  # whether it is timed in steps that are not detailed too
+    estimates: dict[str, float] = field(default_factory=dict)  # in place of what was seen
 
-    def add(self, calls: Table, in_coarse_step: Flags) -> None:
-        self.in_every_step |= bool(in_coarse_step.any())
+    def add(self, calls: Table) -> None:
         self.durations.append(calls["duration"])
         self.first = min(self.first, calls["id"][0])
         # Work between loops belongs to no batch, so it counts in `total` only.
@@ -57,7 +60,6 @@ class _Tally:
         durations = pd.Series(np.concatenate(self.durations))
         return {
             "first": self.first,
-            "in_every_step": self.in_every_step,
             "calls": len(durations),
             "total": durations.sum(),
             "mean": durations.mean(),
@@ -65,24 +67,28 @@ class _Tally:
             "p95": durations.quantile(0.95),
             "max": durations.max(),
             **dict(zip(_PER_BATCH, self.in_batches, strict=True)),
+            **self.estimates,
         }
 
 
 def summarise(recording: Recording) -> pd.DataFrame:
-    """The calls as they were measured, with our own cost in them, as in `to_dataframe`."""
-    tallies: dict[tuple[Any, ...], _Tally] = defaultdict(_Tally)
-    steps = Table.of(recording.steps)
+    """The calls as they were measured, with our own cost in them, as in `to_dataframe`.
+
+    Where only some steps were detailed, counts and totals are estimates for all of them instead.
+    """
+    tallies: dict[_Key, _Tally] = defaultdict(_Tally)
     for stretch in recording.call_stretches():
         used = stretch[stretch["consumed"].fillna(True).astype(bool)]
         used = used.assign(in_worker=used["worker"].notna())
         calls = Table.of(used)
-        coarse = _in_coarse_step(calls, steps)
         for rows in groups(numbered(*(calls[key] for key in KEYS))).values():
             key = (used[column].iat[rows[0]] for column in KEYS)
             tally = tallies[tuple(None if pd.isna(part) else part for part in key)]
-            tally.add(calls.take(rows), coarse[rows])
+            tally.add(calls.take(rows))
     if not tallies:
         return conform({}, SUMMARY)
+    if not recording.steps["detailed"].all():
+        _estimate(recording, tallies)
     table = pd.DataFrame(
         [dict(zip(KEYS, key, strict=True)) | tally.row() for key, tally in tallies.items()]
     )
@@ -91,32 +97,46 @@ def summarise(recording: Recording) -> pd.DataFrame:
     return conform(table.sort_values(["rank", "loader", "order", "first"]), SUMMARY)
 
 
+def _estimate(recording: Recording, tallies: Mapping[_Key, _Tally]) -> None:
+    """Scale what was timed in some steps to all of them, as the report does."""
+    found: dict[_Key, Floats] = defaultdict(lambda: np.zeros(1 + len(_PER_BATCH)))
+    for loop in find_loops(recording):
+        calls, weights = loop.calls, loop.stands_for
+        own, on_device = calls.table["self_time"] * weights, calls.device_self * weights
+        whole, on_device = own.copy(), np.nan_to_num(on_device)
+        for rows in reversed(levels_of(calls.ran_in)[1:]):
+            np.add.at(whole, calls.ran_in[rows], whole[rows])
+            np.add.at(on_device, calls.ran_in[rows], on_device[rows])
+        columns = np.column_stack([calls.count * weights, whole, own, on_device])
+        loader, loaders = calls.table.codes("loader"), [*calls.table.labels("loader"), None]
+        for rows in groups(numbered(loader, calls.in_worker, calls.stage, calls.name)).values():
+            at = rows[0]
+            where = loop.rank, loaders[loader[at]], bool(calls.in_worker[at])
+            found[(*where, STAGES[calls.stage[at]], calls.names[calls.name[at]])] += np.nansum(
+                columns[rows], axis=0
+            )
+    for key in found.keys() & tallies.keys():
+        tally, (count, *totals) = tallies[key], found[key]
+        tally.in_batches = np.where(np.isnan(tally.in_batches), np.nan, totals)
+        tally.estimates = {"calls": round(count), "total": totals[0]}
+
+
 def _divisors(recording: Recording, table: pd.DataFrame) -> Floats:
     """For each row, its loader's consumed batches, or the steps that had no loader.
 
-    Rows of workers count only the batches whose timings arrived. Calls that are timed only in
-    detailed steps count only those steps' batches.
+    Rows of workers count only the batches whose timings arrived.
     """
     steps, batches = recording.steps, recording.batches
-    steps = steps.assign(detailed=steps["detailed"].fillna(True).astype(bool))
     batches = batches[batches["consumed"].fillna(False).astype(bool)]
-    batches = batches.assign(detailed=~_in_coarse_step(Table.of(batches), Table.of(steps)))
     loaderless = steps[steps["loader"].isna()]
 
     @functools.cache
-    def divisor(rank: int, loader: str | None, in_worker: bool, in_every_step: bool) -> float:
+    def divisor(rank: int, loader: str | None, in_worker: bool) -> float:
         units = loaderless if loader is None else batches[batches["loader"] == loader]
-        units = units[(units["rank"] == rank) & (units["detailed"] | in_every_step)]
+        units = units[units["rank"] == rank]
         heard = units["fetch_time"].count() if in_worker and loader is not None else 0
         return heard or len(units) or np.nan
 
-    rows = table[[*KEYS[:3], "in_every_step"]].itertuples(index=False)
+    rows = table[KEYS[:3]].itertuples(index=False)
     counts = [divisor(rank, None if pd.isna(name) else name, *rest) for rank, name, *rest in rows]
     return np.array(counts, dtype=float)[:, None]
-
-
-def _in_coarse_step(table: Table, steps: Table) -> Flags:
-    """Which rows belong to a step that was not timed in detail."""
-    coarse = steps.take(steps["detailed"] == 0)
-    found: Flags = step_rows(coarse, table["rank"], table["step"]) != NONE
-    return found

@@ -111,7 +111,10 @@ class Session:
         running = [other for other in self.running if other is not probe]
         self.running = running = [*running, probe] if probe.is_on else running
         self.observers = [one for one in running if isinstance(one, Observer)]
-        self._each_step = [one for one in running if type(one).each_step is not Probe.each_step]
+        stepping = (one for one in running if type(one).each_step is not Probe.each_step)
+        # In the listed order, or the cost of a step's lines would be charged to the next step.
+        places = {kind: place for place, kind in enumerate(self._offered)}
+        self._each_step = sorted(stepping, key=lambda one: places.get(type(one), len(places)))
 
     def each_step(self) -> None:
         for probe in self._each_step if self.steps.counting else ():
