@@ -8,9 +8,10 @@ that slow steps are more often detailed.
 
 from __future__ import annotations
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from timepatch._analysis.calls import LOADING, Calls
 from timepatch._analysis.condense import step_rows
@@ -27,7 +28,7 @@ from timepatch._tables.arrays import (
 )
 from timepatch._tables.schema import Recording
 
-Array = TypeVar("Array", Flags, Floats, Integers)
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 # Lengths are sorted into classes this many times apart, and count as alike within one.
 _ALIKE = 1.2
@@ -180,9 +181,9 @@ class Detail:
         whole = inherited(np.where(is_whole, np.arange(len(is_whole)), NONE), self._parent, NONE)
         return whole, np.bincount(whole, minlength=len(whole)) > 1
 
-    def _padded(self, values: Array, filler: float) -> Array:
+    def _padded(self, values: NDArray[Scalar], filler: float) -> NDArray[Scalar]:
         padding = np.full(len(self._step) - len(values), filler, values.dtype)
-        return cast(Array, np.concatenate([values, padding]))
+        return np.concatenate([values, padding])
 
 
 def _only_in_detail(calls: Calls, in_coarse_step: Flags) -> Flags:
