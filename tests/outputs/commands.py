@@ -8,6 +8,10 @@ import textwrap
 from contextlib import contextmanager, suppress
 
 TIMEPATCH = (sys.executable, "-m", "timepatch")
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+)
 
 JOB = """
 import os, signal, sys, time

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from commands import TIMEPATCH, finished, write
+from commands import TIMEPATCH, TORCHRUN, finished, write
 
 import timepatch
 
@@ -64,10 +64,6 @@ def main(rank):
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2)
 """
-TORCHRUN = (
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
-    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
-)
 
 
 def launch(folder, *command):

@@ -66,11 +66,8 @@ def find_jump(loop: Loop) -> Jump | None:
     durations, workers = loop.durations[loop.steady], max(loop.workers, 1)
     size = -(-max(len(durations) // _MOST_BLOCKS, _LEAST_BLOCK) // workers) * workers
     count = len(durations) // size
-    if count < 2 * _BLOCKS_EACH_SIDE:
-        return None
     blocks = durations[: count * size].reshape(count, size).mean(axis=1)
-    cut = _best_cut(blocks)
-    if not _jumps(blocks[:cut], blocks[cut:]):
+    if (cut := jump_among(blocks)) is None:
         return None
     early, late = float(np.median(blocks[:cut])), float(np.median(blocks[cut:]))
 
@@ -83,6 +80,14 @@ def find_jump(loop: Loop) -> Jump | None:
         return None
     lasts = min(total(durations[:first]), total(durations[first:])) >= _LASTING
     return jump if lasts or _is_not_the_machine(loop, jump) else None
+
+
+def jump_among(blocks: Floats) -> int | None:
+    """The first slow one among the mean step times of successive blocks, if they jump."""
+    if len(blocks) < 2 * _BLOCKS_EACH_SIDE:
+        return None
+    cut = _best_cut(blocks)
+    return cut if _jumps(blocks[:cut], blocks[cut:]) else None
 
 
 def _best_cut(blocks: Floats) -> int:

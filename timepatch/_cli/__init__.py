@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from timepatch._cli import run, saved
+from timepatch._cli import monitor, run, saved, watch
 from timepatch._cli.arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
     commands = {"run": run.run, "report": saved.report, "compare": saved.compare}
+    commands |= {"monitor": monitor.monitor, "watch": watch.watch}
     return commands[options.command](options)

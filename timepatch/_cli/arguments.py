@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -47,15 +48,23 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "timepatch run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
     )
     _describe_run(run)
+    monitor = command(
+        "monitor",
+        "time the whole of an unedited script, at a flat cost, into a folder",
+        "timepatch monitor -o FOLDER [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+    )
+    _describe_monitor(monitor)
+    watch = command("watch", "show a monitored run as it goes")
+    watch.add_argument("folder", metavar="FOLDER", help="as given to monitor; it may come later")
     _describe_report(command("report", "print the report of a saved run, or of its ranks merged"))
     _describe_compare(command("compare", "name what changed between two saved runs"))
 
     options = parser.parse_args(argv)
-    if options.command == "run":
+    if hasattr(options, "program"):
         if options.program[:1] == ["--"]:
             del options.program[0]
         if not options.program:
-            run.error("name a script, or a module after -m")
+            commands.choices[options.command].error("name a script, or a module after -m")
     return options
 
 
@@ -67,6 +76,32 @@ def _describe_run(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=_count(0), metavar="N", help="time layers down to N levels into a model")
     add("--max-events", type=_count(1), metavar="N", help="stop recording after N events")
     add("--no-lines", dest="lines", action="store_false", help="time no source lines")
+    _describe_program(parser)
+
+
+def _describe_monitor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", dest="output", metavar="FOLDER", required=True, help="ranks and restarts share it")
+    add(
+        "--budget",
+        type=_budget,
+        default=1.0,
+        metavar="PERCENT",
+        help="the share of the run's time that timing may cost (default 1)",
+    )
+    add(
+        "--every",
+        type=_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="how often results reach the disk (default 30)",
+    )
+    add("--tensorboard", metavar="DIR", help="also write step time, stages and memory there")
+    _describe_program(parser)
+
+
+def _describe_program(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add(
         "program",
@@ -114,3 +149,16 @@ def _percent(text: str) -> float:
     if not 0 <= percent < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 10 or 2.5")
     return percent
+
+
+def _budget(text: str) -> float:
+    if not 0 < (percent := _percent(text)) <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage above 0 and up to 100")
+    return percent
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import sys
 from typing import TextIO
 
@@ -30,6 +31,19 @@ def show(result: object, stream: TextIO | None) -> bool:
             remark(f"cannot write to standard output: {error.strerror or error}")
             return False
     return True
+
+
+def has_reader(stream: TextIO | None) -> bool:
+    """False once output is discarded, or the other end of a pipe has been closed."""
+    try:
+        descriptor = -1 if stream is None else stream.fileno()
+        if os.path.samestat(os.fstat(descriptor), os.stat(os.devnull)):
+            return False
+        poll = select.poll()
+    except (OSError, ValueError, AttributeError):  # it is no file, or the system can't tell
+        return True
+    poll.register(descriptor, 0)
+    return not poll.poll(0)
 
 
 def remark(message: object) -> None:

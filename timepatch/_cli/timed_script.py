@@ -58,11 +58,12 @@ class TimedScript(abc.ABC):
     def before_finish_without_torch(self) -> None:
         remark("nothing was timed, since the script did not import torch")
 
-    def run(self) -> int:
+    def run(self, *, catches_signals: bool = True) -> int:
         # The script may set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES ahead of its own import.
         self._imports.when_imported("torch", lambda _: self._start())
         on_exit = ExitAction(self._finish_once)
-        on_exit.install()
+        if catches_signals:
+            on_exit.install()
         try:
             program.run_as_main(self.options.program, is_module=self.options.is_module)
         except Exception as error:

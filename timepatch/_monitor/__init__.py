@@ -17,6 +17,8 @@ from timepatch._capture.probe import Probe
 from timepatch._capture.session import Options, Session
 from timepatch._faults import contained
 from timepatch._monitor.feeder import Feeder
+from timepatch._monitor.log import Log
+from timepatch._monitor.pulse import Pulse
 from timepatch._probes import PROBES
 from timepatch._profile import profile_targets
 from timepatch._recorder import Recorder
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from timepatch._tables.schema import Recording
 
 # These run only in monitored sessions, after all the others.
-MONITOR_PROBES: tuple[type[Probe], ...] = ()
+MONITOR_PROBES: tuple[type[Probe], ...] = (Pulse,)
 
 _NO_LIMIT = 1 << 50  # events; rows leave the process as they come
 
@@ -57,12 +59,12 @@ def monitor(
         )
     if not 0 < _number("every", every) < math.inf:
         raise ValueError(f"every must be a positive number of seconds, not {every}")
-    recorder = MonitorRecorder()
+    recorder = MonitorRecorder(None if log is None else Log(log))
     session, feeder = recorder._session, recorder._feeder
     try:
         feeder.open(folder, float(every))
-        _start_log(feeder, log)
         profile_targets(targets, budget=float(budget), recorder=recorder)
+        recorder._start_log()
         feeder.switch_on()
     except BaseException:
         session.stop()
@@ -74,11 +76,6 @@ def monitor(
     return recorder
 
 
-def _start_log(feeder: Feeder, log: Any) -> None:
-    if log is not None:
-        feeder.on_write.append(log)
-
-
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
@@ -88,9 +85,10 @@ def _number(name: str, value: Any) -> float:
 class MonitorRecorder(Recorder):
     """A recorder that keeps no rows, and answers from its own directory in the folder."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Log | None) -> None:
         self._use(Session((*PROBES, *MONITOR_PROBES), Options(_NO_LIMIT, device_time=True)))
         self._feeder = self._session.probe(Feeder)
+        self._log = log
         self._at_exit: multiprocessing.util.Finalize[None] | None = None
 
     def stop(self) -> None:
@@ -98,9 +96,16 @@ class MonitorRecorder(Recorder):
         self._session.stop()
         with contained("finish writing the folder"):
             self._feeder.finish()
+        if self._log is not None:
+            self._log.close()
         atexit.unregister(self._exit)
         if self._at_exit is not None:
             self._at_exit.cancel()
+
+    def _start_log(self) -> None:
+        if self._log is not None:
+            self._log.start()
+            self._feeder.on_write.append(self._log.send)
 
     def _stop_at_exit(self) -> None:
         """This also keeps the recorder alive. A forked process runs only the second of these."""

@@ -1,0 +1,108 @@
+"""Unedited jobs that are monitored, turn slow halfway and are killed, are diagnosed rightly."""
+
+import sys
+import time
+
+import psutil
+import pytest
+from commands import TIMEPATCH, TORCHRUN, finished, started, write
+
+import timepatch
+from timepatch._storage.folder import runs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo and signals")
+
+MONITOR = ("monitor", "-o", "run", "--every", "0.3", "train.py")
+TURNS_AT, KILLED_AFTER = 60, 90  # steps
+DATA = f"""
+import os, time
+import torch
+
+class Shards(torch.utils.data.Dataset):
+    def __init__(self, turns_slow):
+        self.turns_slow = turns_slow
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        if self.turns_slow and index >= 2 * {TURNS_AT}:
+            time.sleep(0.075)
+        return torch.zeros(4), torch.zeros(1)
+"""
+LIGHTNING = """
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch, number):
+            time.sleep(0.02)
+            return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer.fit(Model(), torch.utils.data.DataLoader(Shards(True), 2, num_workers=1))
+"""
+DDP = """
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in torch.utils.data.DataLoader(Shards(torch.distributed.get_rank() == 1), 2):
+        time.sleep(0.02)
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+"""
+
+
+def killed(folder, *command, ranks=1):
+    """What `timepatch watch` then prints, and the report."""
+
+    def steps_written():
+        found = runs(folder / "run") if (folder / "run").exists() else []
+        return min(rank.steps for rank in found[-1]) if found and len(found[-1]) == ranks else 0
+
+    with started(folder, *command, GLOO_SOCKET_IFNAME="lo") as job:
+        deadline = time.monotonic() + 300
+        while steps_written() < KILLED_AFTER:
+            assert job.poll() is None, job.stderr.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        launcher = psutil.Process(job.pid)
+        processes = [launcher, *launcher.children(recursive=True)]
+        processes = [one for one in processes if "train.py" in one.cmdline()]
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # or one would see another die
+            for process in processes:
+                end(process)
+    watched = finished(folder, *TIMEPATCH, "watch", "run")
+    assert (watched.returncode, watched.stderr) == (0, "")
+    return watched.stdout, timepatch.load(folder / "run").report()
+
+
+def slowdown_in(watched, report):
+    (finding,) = (one for one in report.findings if one.code == "sudden_slowdown")
+    assert (finding.name, finding.evidence["stage"]) == ("Shards.__getitem__", "dataset")
+    assert finding.evidence["since_step"] == pytest.approx(TURNS_AT, abs=4)
+    for text in (watched, " ".join(str(report).split())):
+        assert "ended abruptly" in text
+        assert "of memory in use" in text
+        assert "of it in reading samples" in text
+    return finding
+
+
+def test_a_lightning_job(tmp_path):
+    pytest.importorskip("lightning")
+    write(tmp_path / "train.py", DATA, LIGHTNING)
+    slowdown_in(*killed(tmp_path, *TIMEPATCH, *MONITOR))
+
+
+def test_two_ranks_under_torchrun(tmp_path):
+    write(tmp_path / "train.py", DATA, DDP)
+    watched, report = killed(tmp_path, *TORCHRUN, "-m", "timepatch", *MONITOR, ranks=2)
+    assert slowdown_in(watched, report).evidence["rank"] == 1
+    assert "on rank 1," in report.to_dict()["verdict"]
+    assert "rank 1 (slowest)" in watched

@@ -1,0 +1,1 @@
+"""While no step comes, find out where the loop and its workers are."""

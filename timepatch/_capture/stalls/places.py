@@ -1,0 +1,116 @@
+"""Read from another thread's stack where it is. No signal is sent, so no call is interrupted."""
+
+from __future__ import annotations
+
+import gc
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+from timepatch._capture.user_code import OUR_FOLDER, is_users_file
+from timepatch._recording.heartbeat import IDLE, Place
+
+# torch's own names. One that a later release changes only leaves that detail out.
+_FETCHER, _WORKER = "torch.utils.data._utils.fetch", "torch.utils.data._utils.worker"
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_DOING = {
+    **{(module, "_try_get_data"): "waiting for its workers" for module in _LOADERS},
+    **{(module, "_shutdown_workers"): "stopping its workers" for module in _LOADERS},
+    **{(module, "__iter__"): "starting a pass over a loader" for module in _LOADERS},
+    (_FETCHER, "fetch"): "loading a batch",
+    ("torch.autograd", "backward"): "in backward",
+    ("torch.serialization", "save"): "in torch.save",
+}
+_READS_SAMPLES = (_FETCHER, "torch.utils.data.dataset")  # the second for Subset
+_SAMPLE, _BATCH = "idx", "possibly_batched_index"
+_MOST_INDICES, _LONGEST_TEXT = 8, 200
+_GC_RUNS_ON_ALLOCATION = sys.version_info < (3, 12)
+
+
+class _Frame(NamedTuple):
+    module: str
+    function: str
+    file: str
+    line: int
+    sample: object = None
+    batch: object = None
+
+
+def place_of(threads: Sequence[int | None]) -> Place:
+    """Of the first of these threads that is alive."""
+    frames = [frame for frame in _stack_of(threads) if not _is_ours(frame)]
+    users = next((frame for frame in frames if is_users_file(frame.file)), None)
+    doing = next(filter(None, (_DOING.get((f.module, f.function)) for f in frames)), None)
+    caller = next((frame.module for frame in frames if not _is_queues(frame)), None)
+    if caller == _WORKER:
+        return Place(os.getpid(), doing=IDLE)
+    sample = next((f.sample for f in reversed(frames) if f.sample is not None), None)
+    batch = next((f.batch for f in reversed(frames) if f.batch is not None), None)
+    if not isinstance(batch, list):  # the loader makes no batches
+        sample, batch = batch if sample is None else sample, None
+    inner = frames[0] if frames and frames[0] is not users else None
+    return Place(
+        os.getpid(),
+        doing=doing,
+        location=users and f"{users.file}:{users.line}",
+        code=users and (linecache.getline(users.file, users.line).strip()[:_LONGEST_TEXT] or None),
+        inside=inner and f"{inner.module}.{inner.function}",
+        sample=_index_text(sample),
+        batch=_index_text(batch) if sample is None else None,
+    )
+
+
+def _is_ours(frame: _Frame) -> bool:
+    return os.path.normcase(frame.file).startswith(OUR_FOLDER)
+
+
+def _is_queues(frame: _Frame) -> bool:
+    return frame.module.partition(".")[0] in ("multiprocessing", "selectors")
+
+
+def _stack_of(threads: Sequence[int | None]) -> list[_Frame]:
+    """Innermost first, down to the loop of a worker, beneath which lie its parent's old frames."""
+    # Before Python 3.12, a collection that starts while frames are read can deadlock or crash.
+    holds_gc = _GC_RUNS_ON_ALLOCATION and gc.isenabled()
+    if holds_gc:
+        gc.disable()
+    try:
+        innermost = sys._current_frames()
+        frame = next((innermost[thread] for thread in threads if thread in innermost), None)
+        del innermost  # it holds this frame too, and that cycle would keep the others alive
+        stack = []
+        while frame is not None:
+            stack.append(_described(frame))
+            is_bottom = stack[-1][:2] == (_WORKER, "_worker_loop")
+            frame = None if is_bottom else frame.f_back
+        return stack
+    finally:
+        if holds_gc:
+            gc.enable()
+
+
+def _described(frame: FrameType) -> _Frame:
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    found = _Frame(module, code.co_name, code.co_filename, frame.f_lineno or 0)
+    if module not in _READS_SAMPLES:  # reading the user's variables would keep them alive
+        return found
+    variables = frame.f_locals
+    return found._replace(sample=variables.get(_SAMPLE), batch=variables.get(_BATCH))
+
+
+def _index_text(index: object) -> str | None:
+    """Only of plain values: the `repr` of anything else is code of the user's."""
+    if type(index) is list or type(index) is tuple:
+        texts = [_index_text(one) for one in index[:_MOST_INDICES]]
+        if not texts or None in texts:
+            return None
+        inner = ", ".join(map(str, texts)) + ", ..." * (len(index) > _MOST_INDICES)
+        return f"[{inner}]" if type(index) is list else f"({inner})"
+    if type(index) is int or isinstance(index, np.integer):
+        return str(index)
+    return repr(index[:_LONGEST_TEXT]) if type(index) is str else None

@@ -1,0 +1,108 @@
+"""`timepatch monitor`: time the whole of an unedited script into a folder."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import itertools
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from timepatch._cli.terminal import COULD_NOT_RUN, remark, show
+from timepatch._cli.timed_script import TimedScript, check_script
+from timepatch._faults import contained
+from timepatch._storage.paths import RANK, folder_path, shown
+
+if TYPE_CHECKING:
+    from timepatch._recorder import Recorder
+
+_OUR_EVENTS = ".timepatch"  # how the names of our files for TensorBoard end
+
+
+def monitor(options: argparse.Namespace) -> int:
+    try:
+        check_script(options)
+        if options.tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
+            raise ValueError("--tensorboard needs TensorBoard: pip install tensorboard")
+        folder = _checked_folder(options.output)
+        events = None if options.tensorboard is None else _checked_folder(options.tensorboard)
+    except (OSError, ValueError) as error:
+        remark(error)
+        return COULD_NOT_RUN
+    # The folder's writer outlives a fatal signal, so the script's signals are left as they are.
+    return _MonitoredScript(options, folder, events).run(catches_signals=False)
+
+
+def _checked_folder(given: str) -> Path:
+    """Fail now and not after the script's imports. Absolute, since it may change folder."""
+    folder = folder_path(given).absolute()
+    if RANK in str(folder):
+        raise ValueError(f"ranks share one folder: leave {RANK} out of {shown(given)}")
+    nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"cannot write to {shown(given)}: {shown(nearest)} is no folder")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"cannot write to {shown(given)}: {shown(nearest)} is read-only")
+    return folder
+
+
+class _MonitoredScript(TimedScript):
+    """Ends in the report, unless that needs ranks which may still be running."""
+
+    def __init__(self, options: argparse.Namespace, folder: Path, events: Path | None) -> None:
+        super().__init__(options)
+        self._folder, self._events = folder, events
+
+    def start(self) -> Recorder:
+        from timepatch._capture.runtime.environment import rank_and_world_size
+        from timepatch._monitor import monitor
+
+        log = None
+        with contained("write for TensorBoard"):
+            log = self._events and _TensorBoard(self._events)
+        budget, every = self.options.budget / 100, self.options.every
+        recorder = monitor(self._folder, budget=budget, every=every, log=log)
+        if rank_and_world_size()[0] == 0:
+            remark(f"to follow this run: timepatch watch {shlex.quote(str(self._folder))}")
+        return recorder
+
+    def finish(self, recorder: Recorder | None) -> None:
+        if recorder is None:
+            return
+        with contained("print the report"):
+            environment = recorder.environment
+            if environment["world_size"] == 1:
+                show(recorder.report(), self.stdout)
+            elif environment["rank"] == 0:
+                remark(f"for all ranks: timepatch report {shlex.quote(str(self._folder))}")
+
+
+class _TensorBoard:
+    """A `SummaryWriter` that is made with the first figures, by when the rank is known."""
+
+    def __init__(self, folder: Path) -> None:
+        # Now, since a worker that is forked while another thread imports can deadlock.
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder, self._kind = folder, SummaryWriter
+        self._writer: Any = None
+
+    def add_scalar(self, name: str, value: float, step: int) -> None:
+        if self._writer is None:
+            self._writer = self._kind(str(self._unused_folder()), filename_suffix=_OUR_EVENTS)
+        self._writer.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def _unused_folder(self) -> Path:
+        """TensorBoard draws a line for each folder, so ranks and restarts each get one."""
+        from timepatch._capture.runtime.environment import rank_and_world_size
+
+        rank, _ = rank_and_world_size()
+        names = ([f"run{n}"] * (n > 1) + [f"rank{rank}"] * (rank > 0) for n in itertools.count(1))
+        folders = (self._folder / "-".join(parts) for parts in names)
+        return next(one for one in folders if not any(one.glob(f"*{_OUR_EVENTS}")))

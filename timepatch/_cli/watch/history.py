@@ -1,0 +1,81 @@
+"""Step time and memory over a whole run, in a fixed amount of memory."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from timepatch._analysis.jumps import jump_among
+from timepatch._tables.arrays import Floats, Integers, median
+
+_BUCKETS = 1024
+_LATEST = 7  # buckets that tell the present pace
+_MEMORY = ("memory", "device_memory")
+
+
+class History:
+    """Steps are added up in buckets, which are joined in pairs whenever they run out."""
+
+    def __init__(self) -> None:
+        self.steps = 0  # the number of the next one
+        self.latest_memory: float | None = None
+        self.bucket = 1  # steps in each
+        # A row for training and one for evaluation, which is only shown if there is nothing else.
+        self._time, self._count = np.zeros((2, _BUCKETS)), np.zeros((2, _BUCKETS))
+        self._memory = {name: np.full(_BUCKETS, np.nan) for name in _MEMORY}
+
+    def add(self, steps: pd.DataFrame) -> None:
+        steps = steps[steps["step"].notna() & (steps["step"] >= self.steps)]
+        if not len(steps):
+            return
+        numbers = steps["step"].to_numpy(np.int64)
+        self.steps = int(numbers.max()) + 1
+        while self.steps > self.bucket * _BUCKETS:
+            self._join_pairs()
+        bucket, durations = numbers // self.bucket, _numbers(steps["duration"])
+        known = ~np.isnan(durations)
+        at = (steps["mode"].isin(["eval"]).to_numpy(np.int64)[known], bucket[known])
+        np.add.at(self._time, at, durations[known])
+        np.add.at(self._count, at, 1)
+        for name in self._memory.keys() & set(steps.columns):
+            np.fmax.at(self._memory[name], bucket, _numbers(steps[name]))
+        if len(read := steps["memory"].dropna()):
+            self.latest_memory = float(read.iloc[-1])
+
+    def step_time(self, points: int = _BUCKETS) -> Floats:
+        """Means over that many equal stretches of the run, or fewer. NaN where none is known."""
+        row, starts = int(not self._count[0].any()), self._starts(points)
+        time, count = (np.add.reduceat(one[row], starts) for one in (self._time, self._count))
+        return np.asarray(time / np.where(count > 0, count, np.nan), np.float64)
+
+    def latest_step_time(self) -> float:
+        means = self.step_time()
+        return median(means[~np.isnan(means)][-_LATEST:])
+
+    def memory(self, name: str, points: int) -> Floats:
+        """Likewise, the most in each stretch."""
+        return np.fmax.reduceat(self._memory[name], self._starts(points))
+
+    def jump(self) -> int | None:
+        """About the step since which steps have been slower, if there is one."""
+        means = self.step_time()
+        known = np.flatnonzero(~np.isnan(means))
+        cut = jump_among(means[known])
+        return None if cut is None else int(known[cut]) * self.bucket
+
+    def _starts(self, points: int) -> Integers:
+        used = -(-self.steps // self.bucket)
+        return np.unique(np.arange(points) * used // points)
+
+    def _join_pairs(self) -> None:
+        self.bucket *= 2
+        self._time, self._count = (
+            np.hstack([one[:, ::2] + one[:, 1::2], np.zeros((2, _BUCKETS // 2))])
+            for one in (self._time, self._count)
+        )
+        for name, one in self._memory.items():
+            self._memory[name] = np.append(np.fmax(one[::2], one[1::2]), [np.nan] * (_BUCKETS // 2))
+
+
+def _numbers(column: pd.Series[float]) -> Floats:
+    return column.to_numpy(np.float64, na_value=np.nan)

@@ -1,0 +1,95 @@
+"""The live view in plain lines, for a pipe or a log: each says something that has changed."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from timepatch._analysis.diagnosis import Diagnosis
+from timepatch._analysis.units import count, percent, seconds, size
+from timepatch._cli.terminal import has_reader, show
+from timepatch._cli.watch.follower import News, Scene
+from timepatch._output.text.loop_rows import SMALL
+from timepatch._output.text.page import printable
+
+_STATES = {"abrupt": "ended abruptly", "absent": "waiting for a run"}
+_REPEAT_AFTER = 60.0  # seconds; so often, what is still so is said again
+_PROGRESS_EVERY = 5.0  # seconds, at most
+_FIGURES = re.compile(r"[\d.,<]+(%|x| (us|ms|s|min|h|[kMG]?B)\b)|step [\d,]+")
+
+
+def print_news(scenes: Iterable[Scene], stream: TextIO | None) -> bool:
+    """Returns False if they could not be printed."""
+    news = _News()
+    for scene in scenes:
+        lines = [f"{time.strftime('%H:%M:%S')} {printable(line)}" for line in news.of(scene)]
+        if lines and not show("\n".join(lines), stream):
+            return False
+        if not has_reader(stream):
+            break
+    return True
+
+
+def progress(scene: Scene) -> str:
+    """Such as "running, 4,200 steps, lately 31.0 ms each, 1.20 GB"."""
+    facts = ["no step is coming" if scene.is_stalled else _STATES.get(scene.state, scene.state)]
+    if scene.state != "absent":
+        facts.append(f"{scene.steps:,} steps")
+    if scene.history.steps and not math.isnan(latest := scene.history.latest_step_time()):
+        facts.append(f"lately {seconds(latest)} each")
+    if scene.history.latest_memory is not None:
+        facts.append(size(scene.history.latest_memory))
+    return ", ".join(facts)
+
+
+def stage_shares(found: Diagnosis) -> str:
+    loop = found.breakdowns[0]
+    stages = sorted(loop.stages.items(), key=lambda stage: -stage[1])
+    whole = sum(loop.stages.values()) or 1.0
+    shares = [f"{name} {percent(time / whole)}" for name, time in stages if time > SMALL * whole]
+    whose = f" of rank {loop.rank}" if found.ranks else ""
+    return f"The last {count(loop.steps, 'step')}{whose}: {', '.join(shares)}."
+
+
+class _News:
+    """Remembers what has been said."""
+
+    def __init__(self) -> None:
+        self._said: dict[str, tuple[object, float]] = {}  # by topic: the gist, and when
+        self._told: set[News] = set()
+
+    def of(self, scene: Scene) -> Iterator[str]:
+        found, gist = scene.diagnosis, (scene.run, scene.state, scene.is_stalled)
+        again = _PROGRESS_EVERY if self._differs("steps", scene.history.steps) else math.inf
+        if self._is_due("progress", (*gist, found is None), again):
+            self._said["steps"] = scene.history.steps, 0.0
+            has_stages = found is not None and found.breakdowns
+            yield f"{progress(scene)}.{f' {stage_shares(found)}' if found and has_stages else ''}"
+            for rank in found.ranks if found else ():
+                data = "" if rank.wait is None else f", {seconds(rank.wait)} of it for data"
+                slowest = " (slowest)" if rank.straggles else ""
+                yield f"rank {rank.rank}{slowest}: {seconds(rank.step_time)} a step{data}"
+        alerts = [_FIGURES.sub("", alert) for alert in scene.alerts]
+        if self._is_due("alerts", alerts, _REPEAT_AFTER if scene.is_stalled else math.inf):
+            yield from scene.alerts
+        if found and self._is_due(
+            "verdict", (scene.run, _FIGURES.sub("", found.verdict)), math.inf
+        ):
+            yield f"verdict: {found.verdict}"
+        for news in scene.news:
+            if news not in self._told:
+                self._told.add(news)
+                yield f"new finding, {news.finding}"
+
+    def _differs(self, topic: str, gist: object) -> bool:
+        return topic not in self._said or self._said[topic][0] != gist
+
+    def _is_due(self, topic: str, gist: object, again_after: float) -> bool:
+        now = time.monotonic()
+        is_due = self._differs(topic, gist) or now - self._said[topic][1] >= again_after
+        if is_due:
+            self._said[topic] = gist, now
+        return is_due

@@ -1,0 +1,83 @@
+"""Write a monitored process's heartbeat, from a thread that only reads the count of steps."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import socket
+import statistics
+import threading
+import time
+from dataclasses import replace
+
+from timepatch._capture.probe import Probe
+from timepatch._capture.session import Session
+from timepatch._capture.side_thread import start_side_thread
+from timepatch._capture.stalls.places import place_of
+from timepatch._capture.stalls.workers import WorkerPlaces
+from timepatch._monitor.feeder import Feeder
+from timepatch._recording import clock
+from timepatch._recording.heartbeat import Heartbeat, Place, write_heartbeat
+
+_LOOK_EVERY = 1.0  # seconds
+_RAREST_BEAT = 5.0  # seconds; more often would burden a file system that many ranks share
+# Steps have stopped coming after this many seconds, and this many usual steps.
+_SHORTEST_STALL, _USUAL_STEPS = 5.0, 3
+_REMEMBERED_PACES = 9
+
+
+class Pulse(Probe):
+    """Says that the process is alive, and while no step comes, where its loop and workers are."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._over = threading.Event()
+        self._paces: collections.deque[float] = collections.deque(maxlen=_REMEMBERED_PACES)
+        self._steps = self._last_end = 0
+        self._quiet = self._longest_pause = 0.0
+        self._first_seen: dict[Place, float] = {}
+
+    def start(self) -> None:
+        self.session.probe(WorkerPlaces).switch_on()
+        start_side_thread(self._beat_until_stopped)
+
+    def stop(self) -> None:
+        if not self.session.is_child:  # there the thread is gone, and may have left a lock held
+            self._over.set()
+
+    def _beat_until_stopped(self) -> None:
+        feeder, started = self.session.probe(Feeder), time.monotonic()
+        interval, due, was_stalled = min(max(feeder.every, _LOOK_EVERY), _RAREST_BEAT), 0.0, False
+        while not self._over.is_set():
+            beat = self._look(interval, time.monotonic() - started)
+            if beat.loop or was_stalled:
+                feeder.whereabouts = beat.loop.location if beat.loop else None
+            if beat.loop or was_stalled or time.monotonic() >= due:
+                due = time.monotonic() + interval - _LOOK_EVERY / 2
+                with contextlib.suppress(OSError):  # whoever writes the timings gives the warning
+                    write_heartbeat(feeder.directory, beat)
+            was_stalled = beat.loop is not None
+            self._over.wait(_LOOK_EVERY)
+
+    def _look(self, interval: float, age: float) -> Heartbeat:
+        steps = self.session.steps
+        done, last_end = steps.done, steps.last_end
+        if done > self._steps and last_end > self._last_end:
+            if self._last_end:
+                self._paces.append((last_end - self._last_end) / 1e9 / (done - self._steps))
+                self._longest_pause = max(self._longest_pause, self._quiet)
+            self._steps, self._last_end = done, last_end
+            self._first_seen = {}
+        self._quiet = quiet = (clock.now() - last_end) / 1e9 if last_end else age
+        usual = statistics.median_low(self._paces) if self._paces else None
+        where = (socket.gethostname(), os.getpid())
+        beat = Heartbeat(time.time(), interval, *where, done, quiet, usual, self._longest_pause)
+        if quiet < max(_SHORTEST_STALL, _USUAL_STEPS * (usual or 0.0)):
+            return beat
+        main, takers = threading.main_thread().ident, steps.loader_threads.copy()
+        threads = [main] if main in takers else [*takers, main]
+        places = [place_of(threads), *self.session.probe(WorkerPlaces).places()]
+        self._first_seen = {place: self._first_seen.get(place, age) for place in places}
+        loop, *workers = (replace(one, unmoved=age - self._first_seen[one]) for one in places)
+        return replace(beat, loop=loop, workers=tuple(workers))
