@@ -1,5 +1,7 @@
 """Steps that turn slower from one step on."""
 
+from dataclasses import replace
+
 import made_up
 import numpy as np
 import pytest
@@ -75,6 +77,13 @@ SILENT = {
 @pytest.mark.parametrize("case", SILENT)
 def test_it_is_silent_on_what_is_no_lasting_jump(case):
     assert "sudden_slowdown" not in found(SILENT[case]())
+
+
+def test_queueing_for_a_core_is_the_machines_doing_unless_it_was_one_stall():
+    recording = job(steps=120, other=turning(0, 0.02, 60))
+    for queued, is_found in ((turning(0, 0.02, 60), False), (lambda n: 5.0 * (n == 60), True)):
+        steps = recording.steps.assign(runqueue_time=[float(queued(n)) for n in range(120)])
+        assert ("sudden_slowdown" in found(replace(recording, steps=steps))) == is_found
 
 
 def test_a_slower_machine_is_reported_once_that_has_lasted():

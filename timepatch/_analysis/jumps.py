@@ -59,7 +59,8 @@ class Jump:
 
     def queued_share(self, loop: Loop) -> float:
         """The share of the rise that the loop spent waiting for a core. NaN if unknown."""
-        return self.growth(loop, loop.steps["runqueue_time"]) / self.rise
+        queued = np.minimum(loop.steps["runqueue_time"], self.late)  # one stall is not the rise
+        return self.growth(loop, queued) / self.rise
 
 
 def find_jump(loop: Loop) -> Jump | None:
