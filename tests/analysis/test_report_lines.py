@@ -175,7 +175,8 @@ def test_the_bottleneck_is_no_layer_whose_removal_gains_nothing():
 def test_the_verdicts_fix_is_for_its_own_cause():
     verdict = report_of(job(read=4 * MS, layers={"Net": 20 * MS})).to_dict()["verdict"]
     assert verdict.startswith("Limited by the model")
-    assert "Making Net twice as fast" in verdict
+    assert verdict.endswith("use timepatch.tune() or `timepatch tune`.")
+    assert "twice as fast" not in verdict
     assert "num_workers" not in verdict
 
 

@@ -18,6 +18,7 @@ from timepatch._analysis.loops import Loop, find_loops
 from timepatch._analysis.memory import MemoryUse, memory_use
 from timepatch._analysis.phases import Phases, run_phases
 from timepatch._analysis.ranks import RankSummary, find_straggler, side_by_side
+from timepatch._analysis.rates import Rates
 from timepatch._analysis.rules import apply_rules
 from timepatch._analysis.rules.lines import MUCH_OF_A_STEP
 from timepatch._analysis.rules.memory_facts import death
@@ -53,6 +54,7 @@ class Diagnosis:
     focus: tuple[str, ...] = ()  # the names and locations whose rows must not be folded away
     phases: Phases = field(default_factory=Phases)  # of that rank's whole run
     memory: dict[str, MemoryUse] = field(default_factory=dict)  # likewise, by place
+    rates: Rates | None = None  # of the first loop, where FLOPs were counted
 
 
 def diagnose(recording: Recording) -> Diagnosis:
@@ -99,6 +101,7 @@ def _diagnose(recording: Recording) -> Diagnosis:
         focus=_focus(main, slowest, [result.finding for result in results]),
         phases=run_phases(recording, main.rank),
         memory=memory_use(recording, main.rank),
+        rates=context.rates,
     )
 
 

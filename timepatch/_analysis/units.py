@@ -34,6 +34,14 @@ def size(value: float) -> str:
     return f"{value:,.0f} B"
 
 
+def flops(value: float) -> str:
+    """Floating-point operations. Add "/s" for a rate."""
+    for factor, prefix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= _ROUNDS_TO_ONE * factor:
+            return f"{figure(value / factor)} {prefix}FLOP"
+    return f"{value:,.0f} FLOP"
+
+
 def figure(value: float) -> str:
     """About three digits, and never an exponent."""
     size = abs(value)

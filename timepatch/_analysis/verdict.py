@@ -24,6 +24,7 @@ _LOSES_A_TIE = 0.99  # a rule that explains the same time has more to say about 
 _MOSTLY = 0.5  # a share that outweighs all the rest together
 _CLEARLY_MORE = 0.01  # of a step; predicted savings that differ by less are alike
 _NO_RULE_OF_THEIR_OWN = ("call", "callback", "checkpoint")  # stages
+_TRY_TUNE = "To find which fixes work on this job, use timepatch.tune() or `timepatch tune`."
 
 
 def verdict(loop: Loop, share_of_run: float, results: Sequence[RuleResult]) -> str:
@@ -41,6 +42,8 @@ def verdict(loop: Loop, share_of_run: float, results: Sequence[RuleResult]) -> s
         sentences.append(f"This rests on only {count(loop.steady_steps, 'step')}.")
     elif not math.isinf(explained):
         sentences += [fix for fix in _fixes(cause, results) if fix not in headline]
+        if any(one.can_be_tuned for one in results if one is cause or not one.headline):
+            sentences.append(_TRY_TUNE)
     if share_of_run < _NEARLY_ALL_STEP_TIME:
         where = in_loop(loop.loader, loop.mode if loop.mode == "train" or not loop.loader else None)
         sentences.insert(0, f"{where} ({percent(share_of_run)} of all step time):")

@@ -18,7 +18,7 @@ from timepatch._analysis.lines import LineCost
 from timepatch._analysis.tree import Node
 from timepatch._analysis.wording import with_type
 from timepatch._output.plots import figures
-from timepatch._output.text import branches, folding, memory, totals
+from timepatch._output.text import branches, folding, memory, rates, totals
 from timepatch._output.text.page import templates
 from timepatch._recording.stages import STAGES
 from timepatch._storage.atomic import check_writable, replacing
@@ -75,7 +75,11 @@ def _render(recording: Recording) -> str:
     outside = "Outside any step" if loops else "Calls"
     return _template().render(
         diagnosis=diagnosis,
-        whole_run=[*totals.whole_run(diagnosis.phases), *memory.of_run(diagnosis.memory)],
+        whole_run=[
+            *rates.of_model(diagnosis.rates),
+            *totals.whole_run(diagnosis.phases),
+            *memory.of_run(diagnosis.memory),
+        ],
         keepers=_keepers(recording, diagnosis.breakdowns[0].rank) if loops else [],
         loops=[(loop, list(_trees(loop, _MOST_LAYERS // loops))) for loop in diagnosis.breakdowns],
         outside=_call_tree(outside, diagnosis.outside, "total") if diagnosis.outside else None,

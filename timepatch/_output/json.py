@@ -13,6 +13,7 @@ from timepatch._analysis.findings import plain_values
 from timepatch._analysis.lines import LineCost
 from timepatch._analysis.memory import PARTS, MemoryUse
 from timepatch._analysis.phases import Phases
+from timepatch._analysis.rates import Rates, rate_of
 from timepatch._storage.atomic import replacing
 from timepatch._storage.paths import GivenPath, destination
 from timepatch._tables.schema import Recording
@@ -36,6 +37,7 @@ def as_dict(diagnosis: Diagnosis) -> dict[str, Any]:
         if diagnosis.breakdowns
         else {},
         "memory": {place: _memory(use) for place, use in diagnosis.memory.items()},
+        "rates": _rates(diagnosis.rates) if diagnosis.rates else {},
         "lines": [_line(line) for loop in diagnosis.breakdowns[:1] for line in loop.lines[:_LINES]],
         "findings": [asdict(finding) for finding in diagnosis.findings],
         "notes": list(diagnosis.caveats),
@@ -53,6 +55,20 @@ def _memory(use: MemoryUse) -> dict[str, int | None]:
         **{part: use.parts.get(part) for part in PARTS},
         "rest": use.rest,
         "largest_worker": use.largest_worker,
+    }
+
+
+def _rates(rates: Rates) -> dict[str, Any]:
+    return {
+        "flops": rates.model and rates.model.flops,
+        "time": rates.model and rates.model.time,
+        "rate": rates.rate,
+        "matrix_product": rates.matrix_product,
+        "device": rates.device,
+        "precision": rates.precision,
+        "threads": rates.threads,
+        "unknown_operator": rates.unknown_operator,
+        "slow_layers": {layer.name: rate_of([layer]) for layer in rates.slow_layers},
     }
 
 

@@ -13,3 +13,6 @@ FIRST_COMPILE = "compile"
 BACKWARD_COMPILE = "backward_compile"
 RECOMPILE = "recompile"
 RECOMPILE_LIMIT = "recompile_limit"
+
+# Written after a dry run. Its detail is JSON, which `_analysis/rates.py` describes.
+FLOP_COUNT = "flop_count"

@@ -47,6 +47,8 @@ def time_batch(*args: Any, **kwargs: Any) -> Timings:
     backward, and `optimizer` the update. For batches that are not `(input, target)`, give your
     own `step_fn(batch)`.
 
+    One more step, which is not timed, counts each layer's FLOPs.
+
     Parameters, buffers, gradients, modes, optimizer state and random generators are restored.
     """
     subject = args[0] if args else kwargs.get("learner", kwargs.get("model"))

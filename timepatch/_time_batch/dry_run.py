@@ -15,10 +15,13 @@ from timepatch._capture.loader.loaders import Loaders
 from timepatch._capture.loader.waits import Delivered, Waits
 from timepatch._faults import warn
 from timepatch._recorder import Recorder, whole_number
+from timepatch._time_batch.rates import Example
 from timepatch._timings import Timings
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from timepatch._tables.schema import Recording
 
 _QUIET_FOR, _REDRAW_EVERY = 1.0, 0.25  # seconds
 
@@ -37,14 +40,18 @@ def run(
     skip: int,
     steps: int,
 ) -> Timings:
-    """Take `skip + steps` batches, going round again if a pass is too short."""
-    done, total = 0, skip + steps
+    """Take `skip + steps` batches, going round again if a pass is too short. Then count FLOPs."""
+    done, total, example = 0, skip + steps, Example(recorder._session)
     with recorder, _progress(total) as show:
         while done < total:
             done_before = done
             for batch in new_pass():
+                if done >= skip:
+                    example.before_step(batch)
                 step(batch)
                 done += 1
+                if done == max(skip, 1):
+                    example.note_layers()
                 if done == total:
                     recorder.stop()
                     break
@@ -58,7 +65,7 @@ def run(
         )
     if done < total:
         warn(f"the loader ran out and can't start again; timed {done - skip} of {steps} batches")
-    return _without_leftovers(recorder)
+    return Timings(example.with_flops(_without_leftovers(recorder), step))
 
 
 def followed(recorder: Recorder, batches: Iterable[Any]) -> Iterator[Any]:
@@ -80,7 +87,7 @@ def followed(recorder: Recorder, batches: Iterable[Any]) -> Iterator[Any]:
             yield session.probe(Waits).wait(current, delivered, take)
 
 
-def _without_leftovers(recorder: Recorder) -> Timings:
+def _without_leftovers(recorder: Recorder) -> Recording:
     """Batches loaded ahead of where we chose to stop say nothing about the user's training."""
     from timepatch._tables import schema
 
@@ -90,12 +97,10 @@ def _without_leftovers(recorder: Recorder) -> Timings:
     def consumed_calls() -> Iterator[pd.DataFrame]:
         return (calls[calls["consumed"].fillna(True)] for calls in recording.call_slices())
 
-    return Timings(
-        dataclasses.replace(
-            recording,
-            calls=consumed_calls,
-            batches=schema.conform(batches[batches["consumed"]], schema.BATCHES),
-        )
+    return dataclasses.replace(
+        recording,
+        calls=consumed_calls,
+        batches=schema.conform(batches[batches["consumed"]], schema.BATCHES),
     )
 
 

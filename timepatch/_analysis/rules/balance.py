@@ -25,7 +25,6 @@ _STANDS_OUT = 0.15  # of all computing, or of all loading: a smaller part is not
 _MOSTLY = 0.5  # a share that outweighs all the rest together
 _QUICK_BATCH = 3e-3  # seconds; moving a batch between processes takes a good part of this
 _SHORT_EPOCH = 0.5  # seconds, which is about what starting workers can cost
-_NOTICED = 0.02  # the least saving that is mentioned; a stopwatch would not show less
 _SAME_SAVING = 0.02  # within this, a setting is a better fix than a change to the code
 _WITH_INNER_CALLS = 1.05  # times its own cost: a layer's inner calls then need a mention
 # The workers' pace over the main process's. In this range, speeding up one gains a third at most.
@@ -74,25 +73,20 @@ def loader_starved(context: Context) -> RuleResult | None:
         message += "Nothing inside the loader was timed. "
     message += _explain_cpu_use(loop, seen)
 
-    saving, action = seen.saving_if_twice_as_fast, None
-    advice = fix = _if_twice_as_fast(name if name_share else "loading", saving)
+    saving, action, fix = seen.saving_if_twice_as_fast, None, None
     if loop.settings.get("kind") != "iterable":  # a plain iterable can't have workers
         about_workers = _advise_on_workers(predictor, seen)
-        advice = f"{about_workers} {fix}".strip()
+        message += about_workers
         if seen.best_workers > seen.workers:
+            fix = about_workers
             # Whether a stream splits among workers was not measured, and many do not.
             action = None if loop.settings.get("iterable") else {"num_workers": seen.best_workers}
             if seen.saving_with_best_workers >= saving - _SAME_SAVING:
-                saving, fix = seen.saving_with_best_workers, about_workers
+                saving = seen.saving_with_best_workers
     finding = Finding(
-        "loader_starved",
-        name,
-        (message + advice).strip(),
-        saving,
-        evidence=vars(seen),
-        action=action,
+        "loader_starved", name, message.strip(), saving, evidence=vars(seen), action=action
     )
-    return RuleResult(finding, fix or None, f"{headline}.", share)
+    return RuleResult(finding, fix, f"{headline}.", share, can_be_tuned=action is not None)
 
 
 def about_to_starve(context: Context) -> RuleResult | None:
@@ -146,18 +140,19 @@ def compute_bound(context: Context) -> RuleResult | None:
         message += ", not counting the calls inside it"
     seen.stands_out = cost >= _STANDS_OUT * computing
     saving = predictor.saving(faster(named if seen.stands_out else computing_calls(loop)))
-    seen.saving_if_twice_as_fast, fix = saving, None
+    seen.saving_if_twice_as_fast = saving
     if seen.stands_out:
         headline += f", and {name} costs the most ({percent(seen.share)})."
-        message += f". {_if_twice_as_fast('it', saving)}".rstrip()
-        fix = _if_twice_as_fast(name, saving) or None
+        message += "."
     else:
         headline += f", spread over many layers; {name} costs the most, at {percent(seen.share)}."
-        message += f", but no layer stands out. {_if_twice_as_fast('the whole model', saving)}"
-        message = message.rstrip()
+        message += ", but no layer stands out."
+    rates = context.rates
+    if rates and rates.model and rates.is_normal and rates.model.time >= _MOSTLY * loop.step_time:
+        headline += " The model is simply large: it computes at a normal rate for this machine."
     message += _rule_out_loading(predictor, seen)
     finding = Finding("compute_bound", name, message, saving, evidence=vars(seen))
-    return RuleResult(finding, fix, headline, share)
+    return RuleResult(finding, None, headline, share, can_be_tuned=True)
 
 
 def both_bound(context: Context) -> RuleResult | None:
@@ -179,16 +174,15 @@ def both_bound(context: Context) -> RuleResult | None:
         f"The workers deliver a step's data every {seconds(seen.loading_time)} (most of all "
         f"{seen.costliest_loading or 'loading that is not timed'}), and the main process needs "
         f"{seconds(seen.main_time)} for it (most of all {seen.costliest_computing}). "
-        "Either one would hold up the other, so both must get faster: twice as fast would "
-        f"{gain(seen.saving_from_both)}."
+        "Either one would hold up the other, so both must get faster."
     )
     name = loading_name if seen.loading_time > seen.main_time else seen.costliest_computing
     return RuleResult(
         Finding("both_bound", name, message, seen.saving_from_both, evidence=vars(seen)),
-        fix=f"Making both loading and the model twice as fast would {gain(seen.saving_from_both)}.",
         headline="Limited by both data loading and the model, which take about as long: "
         "speeding up one alone gains little.",
         share_explained=1.0,
+        can_be_tuned=True,
     )
 
 
@@ -232,11 +226,6 @@ def _fetching_calls(loop: Loop) -> Flags:
     if (in_threads := in_stream_threads(loop.calls)).any():
         return (fetching | in_threads) & ~loop.calls.named(THREADED_STAGE)
     return fetching
-
-
-def _if_twice_as_fast(what: str, saving: float) -> str:
-    """Nothing, where nobody would notice the gain."""
-    return f"Making {what} twice as fast would {gain(saving)}." if saving >= _NOTICED else ""
 
 
 def _evenly_matched(loop: Loop) -> bool:
@@ -302,6 +291,11 @@ def _rule_out_loading(predictor: Predictor, seen: Evidence) -> str:
         seen.workers_busy_share = min(loop.pace / loop.step_time, 1.0)
     if free >= WORTH_TRYING:
         return ""
+    if not loop.workers and loop.accelerators:
+        # The table shows a long wait for each batch, which needs explaining. A short one does not.
+        if loop.wait < WORTH_TRYING * loop.step_time:
+            return ""
+        return " The device has work queued while a batch loads, which hides that time."
     if not loop.workers:
         return " Loading is not the limit."
     who = "The worker keeps" if loop.workers == 1 else "The workers keep"

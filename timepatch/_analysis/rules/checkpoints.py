@@ -36,7 +36,7 @@ def checkpoint_stall(loop: Loop) -> RuleResult | None:
         f"Every {seen.period} steps, training stops for {seconds(seen.extra_time)} in {name}, "
         f"{percent(seen.share)} of all the time."
     )
-    advice = "Save less often, or in the background."
+    advice = f"Saving half as often would save {percent(seen.share / 2)} of the time."
     message = f"{summary} It lies between steps, so their figures leave it out. {advice}"
     location = commonest_location(loop.events("checkpoint"))
     # A rule gives shares of its own loop's time, which these saves are no part of.

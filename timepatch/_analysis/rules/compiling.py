@@ -93,11 +93,11 @@ def _main_cause(again: pd.DataFrame) -> tuple[str | None, str | None, str | None
 
 def _advice(guard: str) -> tuple[str, dict[str, object] | None]:
     if _SHAPE.search(guard):
-        advice = "The shapes vary: pad them to a few sizes, or pass dynamic=True to torch.compile."
+        advice = "The shapes vary: try torch.compile(dynamic=True), or padding to a few sizes."
         return advice, {"dynamic": True}
     if (number := _NUMBER.match(guard)) and not guard.startswith("len("):
         name = number[1].removeprefix("___as_tensor(").removesuffix(")")
-        return f"The Python number {name} changes: make it a tensor.", None
+        return f"The Python number {name} changes: try to make it a tensor.", None
     if guard:
         return "Keep that the same in every call, or move it out of the compiled code.", None
     return "Run with TORCH_LOGS=recompiles to see what changes.", None

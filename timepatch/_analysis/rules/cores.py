@@ -62,15 +62,15 @@ def oversubscribed(context: Context) -> RuleResult | None:
     who = "Loading a batch" if seen.in_workers else "The main process"
     queues = "" if np.isnan(seen.queued_share) else f", and queues for {percent(seen.queued_share)}"
     fixes, action = _fixes(loop, cores, main=demands[0], worst=worst)
-    advice = ", or ".join(fixes) or "use fewer threads, or more cores"
+    advice = f" Try {', or '.join(fixes)}." if fixes else ""
     message = (
         f"About {count(round(seen.threads), 'thread')} of this job compete for "
         f"{count(seen.cores, 'core')}. {who} gets CPU time for only {percent(seen.cpu_share)} of "
-        f"its wall time{queues}. {advice[0].upper()}{advice[1:]}."
+        f"its wall time{queues}.{advice}"
     )
     name = str(loop.loader or "threads")
     finding = Finding("oversubscribed", name, message, None, evidence=vars(seen), action=action)
-    return RuleResult(finding)
+    return RuleResult(finding, can_be_tuned=bool(action))
 
 
 def _demand(rows: Table, elapsed: float, in_workers: bool) -> _CpuDemand:
@@ -104,13 +104,13 @@ def _fixes(
     words, settings = [], {}
     if worst.in_workers and worst.threads_at_once >= _USES_A_THREAD_POOL:
         settings["OMP_NUM_THREADS"] = 1
-        words.append("limit each worker's thread pools (OMP_NUM_THREADS=1, cv2.setNumThreads(0))")
+        words.append("one thread in each worker (OMP_NUM_THREADS=1, cv2.setNumThreads(0))")
     spare = max(math.floor(cores - loop.workers), 1)
     torch_threads = (loop.environment.get("threads") or {}).get("torch") or 0
     if main.threads_at_once >= _USES_A_THREAD_POOL and torch_threads > spare:
         settings["num_threads"] = spare
-        words.append(f"try torch.set_num_threads({spare})")
+        words.append(f"torch.set_num_threads({spare})")
     if loop.workers > max(cores, 1):
         settings["num_workers"] = math.ceil(cores)
-        words.append(f"use at most {count(settings['num_workers'], 'worker')}")
+        words.append(f"at most {count(settings['num_workers'], 'worker')}")
     return words, settings

@@ -106,14 +106,15 @@ def slow_copy(context: Context) -> RuleResult | None:
     seen = Evidence(time=sum(costs.values()), share=share, saving_if_twice_as_fast=saving)
     action = {} if loop.settings.get("pin_memory") else {"pin_memory": True}
     action["non_blocking"] = True
+    fix = f"Try {listed([f'{setting}=True' for setting in action])}."
     message = (
         f"Copying to the device in {name} takes {seconds(seen.time)} a step "
-        f"({percent(seen.share)}). Use {listed([f'{setting}=True' for setting in action])}, or "
-        f"send less, such as uint8: a copy twice as fast would {gain(saving)}."
+        f"({percent(seen.share)}). {fix}"
     )
     return RuleResult(
         Finding("slow_transfer", name, message, saving, evidence=vars(seen), action=action),
-        fix=f"Copying to the device twice as fast would {gain(saving)}.",
+        fix=fix,
         headline=f"Limited by transfer: {percent(share)} of a step goes on copying to the device.",
         share_explained=share,
+        can_be_tuned="pin_memory" in action,
     )

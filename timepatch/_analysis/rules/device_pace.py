@@ -10,7 +10,7 @@ from timepatch._analysis.lines import LineCost, line_costs
 from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.predict.workload import Change, faster
 from timepatch._analysis.rules.balance import computing_calls
-from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
+from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult
 from timepatch._analysis.units import percent, seconds
 from timepatch._analysis.wording import file_name, quoted
 from timepatch._tables.arrays import NONE, ratio
@@ -49,11 +49,11 @@ def launch_bound(context: Context) -> RuleResult | None:
         costliest=costliest if on_host[costliest] >= _MUCH_OF_A_STEP * loop.step_time else None,
         saving_if_twice_as_fast=saving,
     )
-    fix = "Try larger batches, torch.compile or CUDA graphs."
+    fix = "Fewer launches may help: try torch.compile or CUDA graphs."
     message = (
         f"While {name} runs, {seen.device} keeps running out of work, for {seconds(seen.time)} a "
         f"step ({percent(seen.share)}): its kernels end sooner than the host can launch the next. "
-        f"{fix} Launching twice as fast would {gain(saving)}; quicker kernels would not help."
+        f"Quicker kernels would not help. {fix}"
     )
     if seen.costliest:
         message += f" The host spends longest in {seen.costliest}: see if that works on the CPU."
@@ -64,6 +64,7 @@ def launch_bound(context: Context) -> RuleResult | None:
         f"{percent(seen.share)} of a step.",
         share_explained=min(max(ratio(measured, loop.step_time), share), 1.0),
         replaces=("compute_bound",),
+        can_be_tuned=True,
     )
 
 
@@ -101,15 +102,13 @@ def untimed_on_device(context: Context) -> RuleResult | None:
     elif after and before:
         where = f" {part} is queued between {file_name(after)} and {file_name(before)}"
         where += f", where the host spends longest on {quoted(lines[0])}." if lines else "."
-    fix = f"Making that work twice as fast would {gain(saving)}."
     message = (
         f"{seen.device} spends {seconds(seen.time)} a step ({percent(seen.share)}) on work that "
-        f"no timed call queued.{where} {fix} Wrap parts of it in timepatch.span() to time each."
+        f"no timed call queued.{where} Wrap parts of it in timepatch.span() to time each."
     )
     location = lines[0].location if lines else None
     return RuleResult(
         Finding("compute_bound", UNTIMED, message, saving, location, vars(seen)),
-        fix=fix,
         headline=f"Limited by the device: {percent(seen.share)} of a step is its work outside "
         f"the timed calls.{where}",
         share_explained=share,

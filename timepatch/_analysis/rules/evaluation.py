@@ -49,7 +49,7 @@ def evaluation_stall(loop: Loop) -> RuleResult | None:
         f"Every {seen.period} steps, training stops for {seconds(seen.extra_time)} of evaluation, "
         f"{percent(seen.share)} of all the time."
     )
-    advice = "Evaluate less often, or on fewer batches."
+    advice = f"Evaluating half as often would save {percent(seen.share / 2)} of the time."
     message = f"{summary} It is kept apart from training's figures. {advice}"
     # A rule gives shares of its own loop's time, which evaluation is no part of.
     finding = Finding(

@@ -59,10 +59,10 @@ def gc_pause(context: Context) -> RuleResult | None:
         message += f"{fix} If it must stay, {freeze}, so that it skips all that set-up made."
     else:
         action["gc.set_threshold"] = _THRESHOLD
-        fix = f"gc.freeze() and gc.set_threshold({_THRESHOLD:_}) could {gain(saving)}."
+        fix = f"gc.freeze() and gc.set_threshold({_THRESHOLD:_}) could at best {gain(saving)}."
         message += (
             f"To make it skip all that set-up made, {freeze}. To make it run less often, call "
-            f"gc.set_threshold({_THRESHOLD:_}) there too. Ending these pauses would "
+            f"gc.set_threshold({_THRESHOLD:_}) there too. Ending these pauses altogether would "
             f"{gain(saving)}."
         )
     replaces = stall_in(context, "gc")
@@ -74,6 +74,7 @@ def gc_pause(context: Context) -> RuleResult | None:
         headline=f"Limited by garbage collection: {what}{where} costs {percent(saving)} of a step.",
         share_explained=saving,
         replaces=replaces,
+        can_be_tuned=not seen.explicit,
     )
 
 

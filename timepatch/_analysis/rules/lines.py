@@ -9,7 +9,7 @@ from timepatch._analysis.lines import LineCost, line_costs, line_times
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import Change, faster
 from timepatch._analysis.rules.device import QUEUED_EARLIER
-from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
+from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult
 from timepatch._analysis.units import percent, seconds
 from timepatch._analysis.wording import line_name, place, quoted
 from timepatch._tables.arrays import Flags, median, ratio, total
@@ -60,10 +60,8 @@ def slow_line(context: Context) -> RuleResult | None:
         message += f"Next is {place(second)}, at {seconds(seen.runner_up_time)}. "
     if loop.accelerators:
         message += f"{QUEUED_EARLIER} "
-    fix = f"Making it twice as fast would {gain(saving)}."
     return RuleResult(
-        Finding("slow_line", name, message + fix, saving, line.location, vars(seen)),
-        fix=fix,
+        Finding("slow_line", name, message.strip(), saving, line.location, vars(seen)),
         headline=f"Limited by one line{within}, which takes {percent(seen.share)} of a step: "
         f"{quoted(line)}.",
         share_explained=seen.share,

@@ -115,7 +115,7 @@ def _largest(loop: Loop, spikes: list[Spike]) -> RuleResult | None:
 def _advice(is_broadcast: bool) -> str:
     if is_broadcast:
         return "Give both the same shape, or if every pair is meant, work in chunks."
-    return "Working on less at a time, or with smaller batches, would lower the peak."
+    return "To lower the peak, try working on less at a time."
 
 
 def _layer_at_peak(loop: Loop, line: LineCost) -> str | None:

@@ -12,6 +12,7 @@ from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.ranks import Straggler
+from timepatch._analysis.rates import Rates, find_rates
 from timepatch._analysis.wording import in_words as in_words
 
 WORTH_TRYING = 0.05  # the least saving that is offered as a fix; predictions are no finer
@@ -31,6 +32,10 @@ class Context:
     def predictor(self) -> Predictor:
         return Predictor(self.loop)
 
+    @cached_property
+    def rates(self) -> Rates | None:
+        return find_rates(self.loop)
+
 
 class Evidence(SimpleNamespace):
     """The figures that a rule measured, by name. None or NaN is what it could not measure.
@@ -49,6 +54,7 @@ class RuleResult:
     headline: str | None = None  # used if this finding explains the most
     share_explained: float = 0.0  # of a step
     replaces: tuple[str, ...] = ()  # the codes of vaguer findings about the same time
+    can_be_tuned: bool = False  # whether `tune` tries something that bears on it
 
 
 # A rule looks for one cause of slowness, and returns None where it does not find it.

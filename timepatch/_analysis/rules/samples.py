@@ -91,7 +91,7 @@ def slow_sample(context: Context) -> RuleResult | None:
     if seen.loads == 1 and slow[samples.first_in_process].any():
         message += "It was the first that its process loaded, so this may be one-off set-up. "
     saving, them = seen.saving_at_median, "it" if seen.samples == 1 else "them"
-    message += f"Shrink, cache or drop {them}: at the usual cost, that would {gain(saving)}."
+    message += f"Bringing {them} down to the usual cost would {gain(saving)}."
 
     action = None
     blocked = loop.per_step(loop.of_batches(loop.waits.blocked))

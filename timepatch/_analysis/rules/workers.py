@@ -60,7 +60,7 @@ def _starting_workers(loop: Loop, epochs: int) -> RuleResult | None:
     )
     action = None
     if loop.settings.get("kind") == "fastai":
-        message += "fastai starts new ones for every epoch, so use fewer workers or longer epochs."
+        message += "fastai starts new ones for every epoch."
     else:
         action = {"persistent_workers": True}
         message += "Set persistent_workers=True to pay this once, not every epoch."
@@ -70,6 +70,7 @@ def _starting_workers(loop: Loop, epochs: int) -> RuleResult | None:
     return RuleResult(
         Finding("slow_startup", name, message, share, evidence=vars(seen), action=action),
         fix=f"Starting and stopping workers takes {percent(seen.share_of_epoch)} of each epoch.",
+        can_be_tuned=action is not None,
     )
 
 
@@ -100,10 +101,7 @@ def _slow_first_batch(loop: Loop, epochs: int) -> RuleResult | None:
     name = str(loop.loader)
     if len(fills) and fills["duration"].max() >= _MOSTLY * excess:
         name = str(fills["detail"].iloc[int(fills["duration"].argmax())])
-        message = (
-            f"{slow}, while {name} fills its buffer. A smaller buffer, or quicker stages before "
-            "it, would give the first batch sooner."
-        )
+        message = f"{slow}, while {name} fills its buffer. Try a smaller buffer."
     else:
         opening = loop.of_batches(first.astype(np.float64)) > 0
         in_first = loop.loading & opening[loop.step_of_call]
@@ -139,11 +137,11 @@ def slow_transfer(context: Context) -> RuleResult | None:
     if not np.isnan(seen.tensors + seen.bytes):
         contents = f" ({count(round(seen.tensors), 'tensor')}, {_size(seen.bytes)})"
     if seen.tensors >= _MANY_TENSORS:
-        advice = "Each tensor is sent on its own, so stack them into a few in collate_fn"
+        advice = "Each tensor is sent on its own, so try stacking them into a few in collate_fn"
     elif loop.settings.get("pin_memory"):
-        advice = "This includes pinning it. Send less, such as uint8, and convert on the device"
+        advice = "This includes pinning it. Try sending less, such as uint8"
     else:
-        advice = "Send a few compact tensors: lists, arrays and other objects are pickled"
+        advice = "Lists, arrays and other objects are pickled, so try a few compact tensors"
     message = (
         f"A finished batch{contents} takes {seconds(seen.time_per_batch)} to reach "
         f"the main process, {percent(seen.share)} of a step. It is already loaded by then, so "

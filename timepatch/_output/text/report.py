@@ -13,7 +13,7 @@ from timepatch._analysis.tree import Node
 from timepatch._analysis.units import count, listed, percent, seconds
 from timepatch._analysis.wording import shortened
 from timepatch._output.json import as_dict
-from timepatch._output.text import folding, memory, totals
+from timepatch._output.text import folding, memory, rates, totals
 from timepatch._output.text.loop_rows import NOT_MEASURED, SMALL, LoopRows
 from timepatch._output.text.page import Element, Grid, Page, Paragraph, Row, plain_lines
 from timepatch._tables.schema import Recording
@@ -69,6 +69,7 @@ class Report(Page):
             ]
             if found.other_loops:
                 notes.append(f"{count(found.other_loops, 'shorter loop')} more: see summary().")
+            notes += rates.of_model(found.rates)
             notes += totals.whole_run(found.phases)
             notes += memory.of_run(found.memory)
             notes += _outside(found.outside, main)

@@ -1,0 +1,179 @@
+"""Is this normal? The rate at which a model computed, beside this machine's matrix product."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from timepatch._analysis.breakdown import layer_types
+from timepatch._analysis.loops import Loop
+from timepatch._analysis.tree import Node, grow
+from timepatch._recording.events import FLOP_COUNT
+from timepatch._tables.arrays import weighted_median
+
+# Of the matrix product's rate. Well-tuned training reaches 40-60%, since it also moves memory.
+_NORMAL = 0.4
+_FAR_BELOW = 0.25  # of the usual layer's rate; layers of one kind differ by two or three times
+_WORTH_NAMING = 0.1  # of the model's time, for all such layers together
+
+
+class LayerRate(NamedTuple):
+    """A layer's FLOPs and seconds in one step, forward and backward together."""
+
+    name: str
+    flops: float
+    time: float
+
+
+@dataclass(frozen=True)
+class Rates:
+    """FLOPs are a step's, and rates are FLOPs a second. What is unknown is None."""
+
+    model: LayerRate | None  # all outermost models together, if all their operators were counted
+    unknown_operator: str | None
+    matrix_product: float | None
+    device: str | None
+    precision: str | None
+    threads: int | None  # on the CPU
+    slow_layers: tuple[LayerRate, ...]  # far below the rest, the longest first
+    others_rate: float | None  # of the other layers that have FLOPs
+    types: Mapping[str, str]  # of the layers, by name
+    uncounted_time: float  # in innermost layers that have none, such as activations
+
+    @property
+    def rate(self) -> float | None:
+        return self.model and rate_of([self.model])
+
+    @property
+    def share(self) -> float | None:
+        """Of the matrix product's rate."""
+        return self.rate / self.matrix_product if self.rate and self.matrix_product else None
+
+    @property
+    def is_normal(self) -> bool:
+        return (self.share or 0.0) >= _NORMAL
+
+
+class _Count(NamedTuple):
+    """The detail of a `FLOP_COUNT` event."""
+
+    steps: list[int]  # whose batch had the shapes of the one that was counted
+    backward: dict[str, float]  # FLOPs by layer; those of forward are in the table of layers
+    unknown: dict[str, str]  # by layer, an operator in it for which the counter has no formula
+    matrix_product: float | None
+    device: str | None
+    precision: str | None
+    threads: int | None
+
+
+def rate_of(layers: Iterable[LayerRate]) -> float:
+    _, flops, times = zip(*layers, strict=True)
+    return float(sum(flops) / sum(times))
+
+
+def find_rates(loop: Loop) -> Rates | None:
+    """None unless FLOPs were counted, which only a dry run does."""
+    count = _read_count(loop)
+    if count is None:
+        return None
+    alike = np.isin(loop.steps["step"], count.steps)
+    if not alike.any():
+        return None
+    weights = loop.weights(alike & loop.steady if (alike & loop.steady).any() else alike)
+    tree = grow(loop.calls, loop.self_time, loop.calls.in_loop & ~loop.loading, weights)
+    layers = loop.recording.layers
+    layers = layers[layers["rank"] == loop.rank]
+    forward = dict(zip(layers["name"], layers["flops"].fillna(0).astype(float), strict=True))
+    times, outermost, holders = _layer_times(tree, forward)
+
+    def counted(name: str) -> LayerRate:
+        return LayerRate(name, forward[name] + count.backward.get(name, 0.0), times[name])
+
+    unknown = next((count.unknown[name] for name in outermost if name in count.unknown), None)
+    time = sum(times[name] for name in outermost)
+    flops = sum(counted(name).flops for name in outermost)
+    if not unknown and not (flops and time > 0):
+        return None
+    innermost = [name for name in times if name not in holders and times[name] > 0]
+    with_flops = [counted(name) for name in innermost if forward[name]]
+    slow = _far_below(with_flops, time)
+    others = [layer for layer in with_flops if layer not in slow]
+    without = [name for name in innermost if not forward[name] and name not in count.unknown]
+    return Rates(
+        model=None if unknown else LayerRate(outermost[0], flops, time),
+        unknown_operator=unknown,
+        matrix_product=count.matrix_product,
+        device=count.device,
+        precision=count.precision,
+        threads=count.threads,
+        slow_layers=slow,
+        others_rate=rate_of(others) if others else None,
+        types=layer_types(loop),
+        uncounted_time=sum(times[name] for name in without),
+    )
+
+
+def _layer_times(
+    tree: Iterable[Node], layers: Mapping[str, float]
+) -> tuple[dict[str, float], list[str], set[str]]:
+    """Each layer's time in both passes, the outermost layers, and those that call others."""
+
+    def walk(
+        nodes: Iterable[Node], around: tuple[str, ...]
+    ) -> Iterator[tuple[Node, tuple[str, ...]]]:
+        for node in nodes:
+            is_layer = node.name in layers and node.stage in ("forward", "backward")
+            if is_layer and node.name not in around:
+                yield node, around
+            yield from walk(node.children, (*around, node.name) if is_layer else around)
+
+    found = list(walk(tree, ()))
+    times: dict[str, float] = {}
+    for node, _ in found:
+        times[node.name] = times.get(node.name, 0.0) + node.cost
+    inner = {node.name for node, around in found if around}
+    holders = {name for _, around in found for name in around}
+    return times, [name for name in times if name not in inner], holders
+
+
+def _far_below(layers: list[LayerRate], model_time: float) -> tuple[LayerRate, ...]:
+    """The usual rate is that at which most of the arithmetic is done."""
+    if not layers:
+        return ()
+    rates = np.array([rate_of([layer]) for layer in layers])
+    usual = weighted_median(rates, np.array([layer.flops for layer in layers]))
+    slow = [layer for layer, rate in zip(layers, rates, strict=True) if rate < _FAR_BELOW * usual]
+    if sum(layer.time for layer in slow) < _WORTH_NAMING * model_time:
+        return ()
+    return tuple(sorted(slow, key=lambda layer: -layer.time))
+
+
+def _read_count(loop: Loop) -> _Count | None:
+    """A saved file may hold anything, so each value is given its type."""
+    details = loop.events(FLOP_COUNT)["detail"].dropna()
+    if details.empty:
+        return None
+    try:
+        facts = json.loads(details.iloc[-1])
+        best, threads = facts.get("matrix_product"), facts.get("threads")
+        return _Count(
+            steps=[int(step) for step in facts["steps"]],
+            backward={name: _amount(flops) for name, flops in facts["backward"].items()},
+            unknown={name: str(operator) for name, operator in facts["unknown"].items()},
+            matrix_product=None if best is None else _amount(best),
+            device=str(facts["device"]) if best else None,
+            precision=str(facts["precision"]) if best else None,
+            threads=None if threads is None else int(threads),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise ValueError(f"this recording's count of FLOPs is damaged: {error!r:.80}") from None
+
+
+def _amount(value: float) -> float:
+    if not 0 <= float(value) < np.inf:
+        raise ValueError(f"{value} is no amount")
+    return float(value)

@@ -1,0 +1,58 @@
+"""The paragraph that says whether a model's speed is normal for this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from timepatch._analysis.rates import Rates, rate_of
+from timepatch._analysis.units import count, flops, percent, seconds
+from timepatch._analysis.wording import shortened, with_type
+
+_WORTH_MENTIONING = 0.2  # of the model's time; activations and norms take less in most models
+_LONGEST_NAME = 40  # characters
+
+
+def of_model(rates: Rates | None) -> Iterator[str]:
+    if rates is not None:
+        yield " ".join([*_whole_model(rates), *_slow_layers(rates)])
+
+
+def _whole_model(rates: Rates) -> Iterator[str]:
+    if not (rates.model and rates.rate):
+        yield f"The model's rate is unknown: torch can't count FLOPs in {rates.unknown_operator}."
+        return
+    achieved = f"The model does {flops(rates.model.flops)} a step at {flops(rates.rate)}/s"
+    if not (rates.share and rates.matrix_product):
+        yield f"{achieved}."
+        return
+    where = count(rates.threads, "thread") if rates.threads else rates.device
+    yield (
+        f"{achieved}, {percent(rates.share)} of a large matrix product here "
+        f"({flops(rates.matrix_product)}/s in {rates.precision} on {where})."
+    )
+    at_best = f"at that rate it would take {seconds(rates.model.flops / rates.matrix_product)}"
+    if not rates.is_normal:
+        yield f"That is low: {at_best}, not {seconds(rates.model.time)}."
+    elif rates.share < 1:
+        yield f"That is normal: even {at_best}."
+    else:
+        yield "That is normal."
+    if (
+        not rates.is_normal
+        and (share := rates.uncounted_time / rates.model.time) >= _WORTH_MENTIONING
+    ):
+        yield f"Layers with no FLOPs to count take {percent(share)} of its time."
+
+
+def _slow_layers(rates: Rates) -> Iterator[str]:
+    slow = rates.slow_layers
+    if not (slow and rates.others_rate):
+        return
+    first = with_type(slow[0].name, rates.types).replace(
+        slow[0].name, shortened(slow[0].name, _LONGEST_NAME), 1
+    )
+    who = f"{first} runs" if len(slow) == 1 else f"{first} and {len(slow) - 1:,} more run"
+    yield (
+        f"{who} far below the rest, at {flops(rate_of(slow))}/s against "
+        f"{flops(rates.others_rate)}/s, for {seconds(sum(layer.time for layer in slow))} a step."
+    )
