@@ -72,15 +72,30 @@ def find_jump(loop: Loop) -> Jump | None:
         return None
     early, late = float(np.median(blocks[:cut])), float(np.median(blocks[cut:]))
 
-    # The time lost so far, against a pace halfway between the two, is least just before the jump.
-    near = (cut - 2) * size
-    behind = np.cumsum(durations[near : near + 4 * size] - (early + late) / 2)
-    first = near + int(np.argmin(np.append(0.0, behind)))
-    jump = Jump(int(loop.steps["step"][loop.steady][first]), early, late)
+    near, halfway = (cut - 2) * size, (early + late) / 2
+    first = near + _first_slow(durations[near : near + 4 * size], halfway)
+    jump = Jump(_exact_step(loop, loop.warm_up + first, halfway), early, late)
     if jump.rise * (len(durations) - first) < _LEAST_LOST:
         return None
     lasts = min(total(durations[:first]), total(durations[first:])) >= _LASTING
     return jump if lasts or _is_not_the_machine(loop, jump) else None
+
+
+def _first_slow(durations: Floats, halfway: float) -> int:
+    """The time lost so far, against a pace between the two, is least just before the jump."""
+    return int(np.argmin(np.append(0.0, np.cumsum(durations - halfway))))
+
+
+def _exact_step(loop: Loop, row: int, halfway: float) -> int:
+    """A long run's loop has only some of its steps, and the jump may lie among those before."""
+    before, step = loop.steps["step"][[max(row - 1, 0), row]]
+    every = loop.recording.steps
+    between = every[(every["step"] > before) & (every["step"] <= step)]
+    between = between[between["rank"] == loop.rank]
+    between = between[between["mode"].isin(["eval"]) == (loop.mode == "eval")]
+    left_out = between[between["thinned"].fillna(False).astype(bool)]
+    first = _first_slow(left_out["duration"].to_numpy(np.float64), halfway)
+    return int(left_out["step"].iloc[first] if first < len(left_out) else step)
 
 
 def jump_among(blocks: Floats) -> int | None:

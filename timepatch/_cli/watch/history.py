@@ -54,7 +54,7 @@ class History:
 
     def memory(self, name: str, points: int) -> Floats:
         """Likewise, the most in each stretch."""
-        return np.fmax.reduceat(self._memory[name], self._starts(points))
+        return np.asarray(np.fmax.reduceat(self._memory[name], self._starts(points)), np.float64)
 
     def jump(self) -> int | None:
         """About the step since which steps have been slower, if there is one."""

@@ -18,6 +18,7 @@ from timepatch._output.text.page import printable
 _STATES = {"abrupt": "ended abruptly", "absent": "waiting for a run"}
 _REPEAT_AFTER = 60.0  # seconds; so often, what is still so is said again
 _PROGRESS_EVERY = 5.0  # seconds, at most
+_PASSING = re.compile(r", inside [^ ,]+[^.,]|, for [^,]* or more")
 _FIGURES = re.compile(r"[\d.,<]+(%|x| (us|ms|s|min|h|[kMG]?B)\b)|step [\d,]+")
 
 
@@ -35,7 +36,8 @@ def print_news(scenes: Iterable[Scene], stream: TextIO | None) -> bool:
 
 def progress(scene: Scene) -> str:
     """Such as "running, 4,200 steps, lately 31.0 ms each, 1.20 GB"."""
-    facts = ["no step is coming" if scene.is_stalled else _STATES.get(scene.state, scene.state)]
+    is_stalled = scene.is_stalled and scene.steps > 0
+    facts = ["no step is coming" if is_stalled else _STATES.get(scene.state, scene.state)]
     if scene.state != "absent":
         facts.append(f"{scene.steps:,} steps")
     if scene.history.steps and not math.isnan(latest := scene.history.latest_step_time()):
@@ -62,7 +64,10 @@ class _News:
         self._told: set[News] = set()
 
     def of(self, scene: Scene) -> Iterator[str]:
-        found, gist = scene.diagnosis, (scene.run, scene.state, scene.is_stalled)
+        found, gist = (
+            scene.diagnosis,
+            (scene.run, scene.state, scene.is_stalled and scene.steps > 0),
+        )
         again = _PROGRESS_EVERY if self._differs("steps", scene.history.steps) else math.inf
         if self._is_due("progress", (*gist, found is None), again):
             self._said["steps"] = scene.history.steps, 0.0
@@ -72,9 +77,7 @@ class _News:
                 data = "" if rank.wait is None else f", {seconds(rank.wait)} of it for data"
                 slowest = " (slowest)" if rank.straggles else ""
                 yield f"rank {rank.rank}{slowest}: {seconds(rank.step_time)} a step{data}"
-        alerts = [_FIGURES.sub("", alert) for alert in scene.alerts]
-        if self._is_due("alerts", alerts, _REPEAT_AFTER if scene.is_stalled else math.inf):
-            yield from scene.alerts
+        yield from self._alerts(scene)
         if found and self._is_due(
             "verdict", (scene.run, _FIGURES.sub("", found.verdict)), math.inf
         ):
@@ -83,6 +86,16 @@ class _News:
             if news not in self._told:
                 self._told.add(news)
                 yield f"new finding, {news.finding}"
+
+    def _alerts(self, scene: Scene) -> Iterator[str]:
+        """A loop that is busy between steps is somewhere else at every look, which is no news."""
+        gists = [_FIGURES.sub("", _PASSING.sub("", alert)) for alert in scene.alerts]
+        gist = (scene.run, scene.state, len(gists))
+        has_moved = self._differs("places", gists)
+        again = _PROGRESS_EVERY if has_moved else _REPEAT_AFTER if scene.is_stalled else math.inf
+        if self._is_due("alerts", gist, again):
+            self._said["places"] = gists, 0.0
+            yield from scene.alerts
 
     def _differs(self, topic: str, gist: object) -> bool:
         return topic not in self._said or self._said[topic][0] != gist
