@@ -78,4 +78,4 @@ class History:
 
 
 def _numbers(column: pd.Series[float]) -> Floats:
-    return column.to_numpy(np.float64, na_value=np.nan)
+    return np.asarray(column.to_numpy(np.float64, na_value=np.nan), np.float64)
