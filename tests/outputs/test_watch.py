@@ -16,6 +16,7 @@ import pandas as pd
 import planted
 import pytest
 from commands import JOB, TIMEPATCH, finished, started, write
+from long_folder import write_long_run
 from rich.cells import cell_len
 from rich.console import Console
 
@@ -25,6 +26,7 @@ from timepatch._cli.watch import follower
 from timepatch._cli.watch.follower import Follower
 from timepatch._cli.watch.history import History
 from timepatch._cli.watch.screen import Screen
+from timepatch._storage import thinning
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pty and signals")
 
@@ -176,3 +178,17 @@ def test_a_terminal_shows_a_job_from_before_its_start_to_its_hang_and_death(tmp_
         watcher.wait()
         os.close(ours)
         os.close(theirs)
+
+
+def test_a_jump_long_before_the_recent_steps_is_found_while_the_folder_is_thinned(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(follower, "_RESTS", 0)
+    monkeypatch.setattr(thinning, "MOST_STEPS", 3000)
+    watcher = Follower(tmp_path)
+    for writes, _ in enumerate(write_long_run(tmp_path, 20_000, slow_from=6350), 1):
+        if writes >= 3:
+            scene = watcher.look()
+            assert (scene.steps, scene.alerts) == (5000 * writes, ())
+            assert scene.diagnosis.breakdowns[0].steps <= 5000
+            assert scene.news[0].finding.message.startswith("Since step 6,350 steps are 3")
