@@ -192,3 +192,11 @@ def test_a_jump_long_before_the_recent_steps_is_found_while_the_folder_is_thinne
             assert (scene.steps, scene.alerts) == (5000 * writes, ())
             assert scene.diagnosis.breakdowns[0].steps <= 5000
             assert scene.news[0].finding.message.startswith("Since step 6,350 steps are 3")
+
+
+def test_damage_is_said(slowed):
+    for part in slowed.glob("*/part-*"):
+        part.write_bytes(b"damaged")
+    assert "Left out as damaged" in drawn(Follower(slowed).look(), 80, 24)
+    next(slowed.glob("*/process.json")).write_text("[")
+    assert "damaged" in drawn(Follower(slowed).look(), 200, 24)
