@@ -1,11 +1,13 @@
 """Time only some steps in detail, and keep the others, called coarse, nearly free.
 
 A coarse step keeps its outer calls, its wait and its memory. Its layers, samples and lines are not
-timed, and the probes' `each_step` runs only now and then.
+timed, and the probes' `each_step` runs only now and then. Between operators our code runs cold, so
+quick coarse steps end *quietly*: they share one reading of memory, and are decided on together.
 """
 
 from __future__ import annotations
 
+import struct
 from threading import get_ident
 from typing import TYPE_CHECKING
 
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from timepatch._capture.loader.loaders import OpenPass
 
 _BETWEEN_FULL_ENDS = 250_000_000  # nanoseconds, so that the probes' checks cost a thousandth
+# Ends that are not quiet may cost this share of the budget, and are at most this far apart.
+_FOR_ENDS, _LONGEST_QUIET = 0.25, 100_000_000
+_pack_three = struct.Struct("=15q").pack  # rows
 
 
 class Budget(Probe):
@@ -44,6 +49,9 @@ class Budget(Probe):
         self._counts = (0, 0, 0)  # what `_count` gave as that step began, if it is detailed
         self._batches_in_workers = 0  # that were detailed, and have been used
         self._rows_a_batch = 0.0
+        self.step = 0  # under way; the schedule hears of quiet ends only afterwards
+        self._quiet_until = self._last_quiet_step = self._stall = 0
+        self._cost_of_end = 0.0
 
     def start(self) -> None:
         session = self.session
@@ -63,9 +71,42 @@ class Budget(Probe):
     def each_step(self) -> None:
         self.label(clock.now())
 
+    def pass_quietly(self) -> bool:
+        """End this step and begin a coarse one, unless more is due. This is a hot path."""
+        steps, now = self._steps, clock.now()
+        if now > self._quiet_until or now - steps.last_end > self._stall:
+            return False
+        if self.step >= self._last_quiet_step:
+            return False
+        thread, (head, value, peak_head) = get_ident(), self._memory.latest
+        self._journal.rows.extend(
+            _pack_three(
+                head, now, now, value, thread,
+                peak_head, now, now, value, thread,
+                self._flag_head, now + 1, now + 1, False, thread,
+            )
+        )  # fmt: skip
+        steps.done, steps.last_end = self.step, now
+        self.step += 1
+        return True
+
+    def asked_quietly(self) -> bool:
+        """The same, as the loop asks for a batch."""
+        steps, modes = self._steps, self._steps.modes
+        if steps.computed == self._computed or modes is None or modes.thread != get_ident():
+            return False
+        if steps.rule is StepRule.BY_HAND or modes.inference or not self.pass_quietly():
+            return False
+        modes.boundary()
+        self._computed, self._has_batch = steps.computed, False
+        return True
+
     def end_step(self, now: int) -> None:
         """A step may be ending. Stands in for `Session.each_step`."""
-        session = self.session
+        session, self._quiet_until = self.session, 0
+        if (passed := self.step - self._schedule.step) > 0:
+            self._schedule.pass_over(passed, self._steps.last_end - self._began)
+            self._began = self._steps.last_end
         if self._steps.detailed or now > self._next_full_end or not self._steps.counting:
             self._next_full_end = now + _BETWEEN_FULL_ENDS
             session.each_step()
@@ -83,9 +124,11 @@ class Budget(Probe):
         try:
             claimed = self._claimed_cost() if steps.detailed else None
             is_chosen = self._schedule.next_step(now - self._began, claimed)
-            steps.done, self._began = self._schedule.step - 1, now
+            steps.done, self.step, self._began = self.step, self._schedule.step, now
             if is_chosen or steps.detailed:
                 self.switch(detailed=is_chosen)
+            elif steps.window is None and not steps.reads_cpu_time and self._memory.latest[1]:
+                self._go_quiet(now)
         except Exception as error:
             warn_of_fault("choose the steps to time in detail", error)
 
@@ -97,7 +140,7 @@ class Budget(Probe):
 
     def switch(self, *, detailed: bool) -> None:
         if detailed:
-            self._counts = self._count()
+            self._counts, self._quiet_until = self._count(), 0
         if detailed is not self._steps.detailed:
             self._steps.detailed = detailed
             for probe in self.session.running:
@@ -106,13 +149,13 @@ class Budget(Probe):
 
     def see_more(self) -> None:
         """A model has run for the first time."""
-        self._schedule.insist(self._schedule.step + 1)
+        self._insist(self.step + 1)
 
     def plan(self, *, is_new: bool) -> PassPlan:
         """For a pass that is about to begin. `is_new` says that it is its loader's first."""
-        first = self._schedule.step + self._would_begin_step()
+        first = self.step + self._would_begin_step()
         if is_new:
-            self._schedule.insist(first)
+            self._insist(first)
         return PassPlan(first)
 
     def asked(self) -> None:
@@ -132,13 +175,25 @@ class Budget(Probe):
         """The loop has a batch. If it was loaded ahead, the step follows the choice made then."""
         plan = current.plan
         if plan is not None and plan.is_ahead and self._is_loops_turn():
-            was_detailed = plan.use(task, self._schedule.step)
+            was_detailed = plan.use(task, self.step)
             if was_detailed and current.workers:
                 self._weigh_workers_rows()
             if not self._has_batch and was_detailed is not self._steps.detailed:
                 self.switch(detailed=was_detailed)
         self._has_batch = True
         self.label(time + 1)
+
+    def _insist(self, first: int) -> None:
+        self._schedule.insist(first)
+        self._quiet_until = 0
+
+    def _go_quiet(self, now: int) -> None:
+        """The cost of this end tells how long it must be until the next like it."""
+        cost = clock.now() - now
+        self._cost_of_end = min(cost, 1.5 * self._cost_of_end or cost)  # it may have lost its core
+        lasts = min(round(self._cost_of_end / (_FOR_ENDS * self.share)), _LONGEST_QUIET)
+        self._last_quiet_step = self._schedule.last_coarse_step(lasts)
+        self._quiet_until, self._stall = now + lasts, self._schedule.stall
 
     def _would_begin_step(self) -> bool:
         steps = self._steps

@@ -21,6 +21,9 @@ _CHANCE_WHEN_SLOW = 0.5  # not all, since the others show what detail adds
 _MOST_COUNTED = 2  # times the long mean, so that one stall is not taken for a slowdown
 _STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
 _STALLS_KEPT = 4
+_MOST_AHEAD = (
+    64  # steps that are decided before they come, so that a slowdown is not missed for long
+)
 
 
 class Schedule:
@@ -56,6 +59,24 @@ class Schedule:
         for step in range(first, first + FIRST_STEPS):
             self._spend_on(step, debt=_MOST_DEBT)
 
+    @property
+    def stall(self) -> int:
+        """A step that takes longer than this is one."""
+        return round(_STALL * self._long) + _SHORTEST_STALL
+
+    def last_coarse_step(self, within: int) -> int:
+        """Of those that follow this one without a break, and will begin within this time."""
+        step, last = self.step, self.step + min(int(within / max(self._recent, 1)), _MOST_AHEAD)
+        while step < last and not self.is_chosen(step + 1):
+            step += 1
+        return step
+
+    def pass_over(self, steps: int, took: int) -> None:
+        """So many coarse steps have gone by without `next_step`, none of them a stall."""
+        self._follow(took / steps, steps)
+        self.step += steps
+        self._chosen = {step for step in self._chosen if step >= self.step}
+
     def next_step(self, took: int, claimed: float | None) -> bool:
         """Whether the next step is chosen. `claimed` is our cost in this one, if it is detailed."""
         self._chosen.discard(self.step)
@@ -76,20 +97,19 @@ class Schedule:
         elif cost > _SHOWS_IN_A_STEP * length:
             cost = min(max(length - self._recent, cost), _MOST_UNCLAIMED * cost)
         self.cost = max(cost, 1.0)
-        self._follow(self._recent)
+        self._follow(0.0, steps=0)
 
-    def _follow(self, took: float) -> None:
-        long = self._long
-        counted = took if took < _MOST_COUNTED * long else _MOST_COUNTED * long
-        self._recent += _RECENT * (counted - self._recent)
-        self._long += _LONG * (counted - long)
-        self._mean += _LONG * (took - self._mean)
+    def _follow(self, took: float, steps: int = 1) -> None:
+        counted, weight = min(took, _MOST_COUNTED * self._long), 1 - (1 - _LONG) ** steps
+        self._recent += (1 - (1 - _RECENT) ** steps) * (counted - self._recent)
+        self._long += weight * (counted - self._long)
+        self._mean += weight * (took - self._mean)
         if self._savings < _MOST_SAVED * self.cost:
-            self._savings += _SAVED * self._budget * took
+            self._savings += _SAVED * self._budget * took * steps
         # Unless every step can be paid for, up to half is left for savings and the other steps.
         paid_for = self._budget * self._mean / self.cost
         self._chance = paid_for * (1 + paid_for) / 2
-        if took > _STALL * long + _SHORTEST_STALL:
+        if took > self.stall and steps == 1:
             self._expect_another_stall()
 
     def _expect_another_stall(self) -> None:
@@ -102,7 +122,7 @@ class Schedule:
 
     def _spend_on(self, step: int, *, debt: int) -> None:
         """`debt` is how many detailed steps we may owe; if negative, how many must stay saved."""
-        if step > self.step and step not in self._chosen and self._savings > -debt * self.cost:
+        if step >= self.step and step not in self._chosen and self._savings > -debt * self.cost:
             self._chosen.add(step)
             self._savings -= self.cost
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # two readings in a row, which make one step's figure, out of every so many.
 _QUICK_STEP = 4_000_000  # nanoseconds
 _SAMPLE_EVERY = 32
-_RARER_WHEN_COARSE = 8  # times both of those
+_QUICK_COARSE_STEP = 40_000_000
 # While steps are skipped, this many recent rows stay: they may be of batches yet to be used.
 _ROWS_KEPT_WHILE_SKIPPING = 200_000
 
@@ -52,17 +52,17 @@ class Steps:
             self._session.each_step()
         else:
             self.budget.end_step(since)
-        rarer = 1 if self.detailed else _RARER_WHEN_COARSE
-        is_long = since - self.last_end > _QUICK_STEP * rarer
-        self.reads_cpu_time = is_long or ends % (_SAMPLE_EVERY * rarer) < 2
+        is_long = since - self.last_end > (_QUICK_STEP if self.detailed else _QUICK_COARSE_STEP)
+        self.reads_cpu_time = is_long or ends % _SAMPLE_EVERY < 2
         self.last_end, self._ends = since, ends + 1
         return clock.usage() if self.reads_cpu_time else None
 
     def learn(self) -> None:
         """A backward pass or an update begins."""
         self.computed += 1
-        if self.modes is not None:
-            self.modes.learn()
+        if (modes := self.modes) is not None:  # so the inference just before was for this
+            modes.inference, modes.awaits_backward = None, False
+            modes.step_trains = modes.step_learnt = True
             if self.has_batch and not self.loader_trains:
                 self.train_on_loader()
 
@@ -81,6 +81,12 @@ class Steps:
         if has_loader or rule < self.rule or not self.counting:
             return
         self.rule = rule
+        if self.budget is not None and self.budget.pass_quietly():
+            # Built as a tuple is, which spares a Python frame.
+            self._session.journal.note(
+                tuple.__new__(Beat, (rule, self.last_end, get_ident(), None))
+            )
+            return
         since, usage = clock.now(), self.end()
         self.mark(Beat(rule, clock.now(), get_ident(), usage))
         self.check_window()

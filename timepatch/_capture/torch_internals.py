@@ -109,12 +109,12 @@ def is_compiling() -> bool:
     )
 
 
-_graph_task = _find("_C._current_graph_task_id") or (lambda: -1)
+graph_task = _find("_C._current_graph_task_id") or (lambda: -1)
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def in_backward() -> bool:
-    return _graph_task() != -1
+    return graph_task() != -1
 
 
 def is_compiling_backward() -> bool:

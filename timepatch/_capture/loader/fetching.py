@@ -45,10 +45,12 @@ class Fetching(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._worker_job: Job | None = None
+        self._map_fetcher: type | None = None
         self.thread = _Thread()
 
     def start(self) -> None:
         if (names := torch_internals.need("the loading of each batch")) is not None:
+            self._map_fetcher = names.MapFetcher
             self.intercept(names.MapFetcher, "fetch", self._fetch)
             self.intercept(names.IterableFetcher, "fetch", self._fetch)
 
@@ -94,6 +96,16 @@ class Fetching(Probe):
         if expected is None or thread.fetching:
             return original(fetcher, index)
         (job, task), collate = expected, fetcher.collate_fn
+        is_coarse = not (session.journal.times_samples or session.steps.reads_cpu_time)
+        if is_coarse and task > 0 and type(fetcher) is self._map_fetcher and type(index) is list:
+            try:  # the short way, for a coarse batch that the loop loads itself
+                thread.fetching = True
+                batch = original(fetcher, index)
+            finally:
+                thread.fetching = False
+            where = (job.pass_key, task, since, clock.now(), threading.get_ident())
+            session.journal.note(tuple.__new__(Fetch, (*where, True, len(index), None, None, None)))
+            return batch
         batch, made_batch, collated = None, False, None
 
         def timed_collate(samples: Any) -> Any:

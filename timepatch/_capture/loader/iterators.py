@@ -173,6 +173,16 @@ class Iterators(Probe):
         if (ahead := self._waits.thread.ahead) is not None:
             current.read_ahead = True
             return self._load(original, iterator, current, ahead)
+        budget, plan = self.session.steps.budget, current.plan
+        if (
+            budget
+            and plan
+            and not plan.is_ahead
+            and current.loader.site in self._padding.without_mask
+        ):
+            is_plain = not current.workers and self._waits.thread.gathered is None
+            if is_plain and budget.asked_quietly():
+                return self._waits.wait_quietly(current, original, iterator)
         taken: Delivered = collections.deque()
         return self._waits.wait(current, taken, self._load, original, iterator, current, taken)
 

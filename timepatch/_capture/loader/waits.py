@@ -9,12 +9,13 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from timepatch._capture.loader.fetching import Fetching
 from timepatch._capture.loader.loaders import Loaders, OpenPass
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
-from timepatch._faults import warn_of_fault
+from timepatch._faults import contained, warn_of_fault
 from timepatch._recording import clock
-from timepatch._recording.rows import PassEnd, Request
+from timepatch._recording.rows import NO_KEY, PassEnd, Request, pack
 
 Function = Callable[..., Any]
 Delivered = collections.deque[tuple[OpenPass, int | None]]  # batches, by pass and task
@@ -34,7 +35,7 @@ class Waits(Probe):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._loaders = session.probe(Loaders)
+        self._loaders, self._fetching = session.probe(Loaders), session.probe(Fetching)
         self.thread = _Thread()
         self._latest: OpenPass | None = None
         self._last_use: Request | None = None
@@ -49,9 +50,7 @@ class Waits(Probe):
         try:
             return take(*args)
         except BaseException as error:
-            failure = (
-                _RAN_OUT if isinstance(error, StopIteration) else session.journal.failure(error)
-            )
+            failure = self._failure(error)
             raise
         finally:
             end = clock.now()
@@ -68,6 +67,33 @@ class Waits(Probe):
             except Exception as fault:
                 warn_of_fault("record a wait", fault)
             session.overhead += start - since + session.cost_of_entry + clock.now() - end
+
+    def wait_quietly(self, current: OpenPass, take: Function, iterator: Any) -> Any:
+        """`wait`, spelt out for a batch that the loop loads itself after `Budget.asked_quietly`."""
+        session, fetching = self.session, self._fetching.thread
+        steps, loop, task = session.steps, session.thread, next(current.tasks)
+        start, thread = steps.last_end, get_ident()
+        try:
+            loop.loading, fetching.expected = True, (current.job, task)
+            batch = take(iterator)
+        except BaseException as error:
+            loop.loading = False
+            with contained("record a wait"):
+                request = Request(0, None, start, clock.now(), thread, steps.computed, None)
+                self._record(request, collections.deque(), current, self._failure(error))
+            raise
+        finally:
+            loop.loading, fetching.expected = False, None
+        end = clock.now()
+        fields = current.job.pass_key, task, start, end, thread, steps.computed, None, True, True
+        self._latest, self._last_use, steps.has_batch = (
+            current,
+            tuple.__new__(Request, fields),
+            True,
+        )
+        session.journal.note(self._last_use)
+        session.journal.rows.extend(pack(current.loader.site, start, end, NO_KEY, thread))
+        return batch
 
     def turn_to(self, current: OpenPass, request: Request) -> None:
         """The loop starts on a batch that was gathered earlier."""
@@ -91,13 +117,19 @@ class Waits(Probe):
             current.ended, current.on_drop = True, None
             self._mark_end(current, exhausted=exhausted, abandoned=abandoned)
 
+    def _failure(self, error: BaseException) -> int:
+        return _RAN_OUT if isinstance(error, StopIteration) else self.session.journal.failure(error)
+
     def _end_of_step(self, current: OpenPass | None) -> clock.Usage | None:
         steps = self.session.steps
+        budget = steps.budget if current is None or current.plan is not None else None
+        if budget is not None and budget.asked_quietly():
+            return None
         if steps.modes is not None and (current is None or current.loader.site in steps.watched):
             steps.modes.boundary()
         usage = steps.end()
-        if steps.budget is not None and (current is None or current.plan is not None):
-            steps.budget.asked()
+        if budget is not None:
+            budget.asked()
         if steps.window is not None:
             if current is not None and current.loader.site in steps.watched:
                 steps.window.ask(current.job.pass_key, steps.computed, usage)

@@ -27,6 +27,7 @@ class ProcessMemory(Probe):
         self.meter = Meter(session)
         self.causes = Causes(session)
         self._heads: list[int] = []
+        self.latest = (0, 0, 0)  # the host's memory if known, between its own head and the peak's
         self._steps, self._next_weighing = 0, 1.0
 
     def start(self) -> None:
@@ -39,6 +40,7 @@ class ProcessMemory(Probe):
     def each_step(self) -> None:
         since, session, thread = clock.now(), self.session, get_ident()
         readings = self.meter.end_step()
+        self.latest = self._heads[0], readings[0] or 0, self._heads[1]
         # As `write_reading` does, without three calls for each.
         for head, value in zip(self._heads, readings, strict=True):
             if value is not None:
@@ -59,6 +61,7 @@ class ProcessMemory(Probe):
         """The readings of `each_step`, without its checks."""
         if (found := self.meter.end_coarse_step(now)) is not None:
             rows, thread = self.session.journal.rows, get_ident()
+            self.latest = self._heads[0], found[0], self._heads[1]
             rows.extend(pack(self._heads[0], now, now, found[0], thread))
             rows.extend(pack(self._heads[1], now, now, found[1], thread))
         elif self.is_on:

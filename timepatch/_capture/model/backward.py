@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from timepatch._capture.model.ownership import NO_OWNER, WORD_MASK, Graph, Tape,
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
-from timepatch._capture.torch_internals import is_compiling
+from timepatch._capture.torch_internals import graph_task, is_compiling
 from timepatch._faults import contained, warn, warn_of_fault
 from timepatch._recording import clock
-from timepatch._recording.rows import BACKWARD, DEVICE_SHIFT, SITE_MASK
+from timepatch._recording.rows import BACKWARD, DEVICE_SHIFT, SITE_MASK, pack
 
 
 class Backward(Probe):
@@ -41,9 +42,7 @@ class Backward(Probe):
         self._ran_to = 0  # nodes with lower numbers were there during an earlier pass
         self._route: Route | None = None
         self._last_shape: list[int] = []
-        self._on_host: int | None = (
-            None  # the device's bits in the last pass's row, if it had no marks
-        )
+        self._heads: dict[bool, int | None] = {}  # of the last rows; None if it had marks
 
     def start(self) -> None:
         if (names := torch_internals.need("backward passes")) is None:
@@ -65,8 +64,10 @@ class Backward(Probe):
     def _run(self, original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (running := self._layers.thread.running).muted:
             return original(outputs, *args, **kwargs)
-        if not self.session.steps.detailed and self._on_host is not None:
-            return self._run_coarsely(self._on_host, original, outputs, args, kwargs)
+        if not self.session.steps.detailed and graph_task() == -1:
+            head = self._heads.get(kwargs.get("accumulate_grad", True))
+            if head is not None:
+                return self._run_coarsely(head, original, outputs, args, kwargs)
         since, session = clock.now(), self.session
         try:
             device, on_device = self._device.locate(outputs)
@@ -89,9 +90,11 @@ class Backward(Probe):
         memory = self._layers.memory if session.steps.detailed else None
         is_measured = memory is not None and memory.wants_pass and memory.before_backward()
         hooks = self._attach(outputs, args, kwargs, tape, self._mark, clocked)
-        where = session.journal.word(device or "") << DEVICE_SHIFT
-        head = self._head(kwargs) | where
-        self._on_host = None if clocked and self._device.enabled else where
+        accumulates = kwargs.get("accumulate_grad", True)
+        name = "torch.autograd.backward" if accumulates else "torch.autograd.grad"
+        head = session.site_named(name, "backward") | BACKWARD
+        head |= session.journal.word(device or "") << DEVICE_SHIFT
+        self._heads[accumulates] = None if clocked and self._device.enabled else head
         try:
             self._after_pass[key] = []
             with Stopwatch(session, head, key, self._device, clocked, since):
@@ -108,15 +111,13 @@ class Backward(Probe):
             _run_all(self._after_pass.pop(key, ()))
 
     def _run_coarsely(
-        self, where: int, original: Callable[..., Any], outputs: Any, args: Any, kwargs: Any
+        self, head: int, original: Callable[..., Any], outputs: Any, args: Any, kwargs: Any
     ) -> Any:
         """A row for the whole pass, and no hooks."""
-        if torch_internals.in_backward():
-            return original(outputs, *args, **kwargs)
         session = self.session
         session.steps.learn()
         key = self._outer_pass = next(self._passes) & SITE_MASK
-        head, start = self._head(kwargs) | where, clock.now()
+        start = clock.now()
         try:
             self._after_pass[key] = []
             return original(outputs, *args, **kwargs)
@@ -124,14 +125,9 @@ class Backward(Probe):
             head |= session.journal.failure(error)
             raise
         finally:
-            session.journal.write(head, start, clock.now(), key)
+            session.journal.rows.extend(pack(head, start, clock.now(), key, get_ident()))
             if actions := self._after_pass.pop(key, None):
                 _run_all(actions)
-
-    def _head(self, kwargs: dict[str, Any]) -> int:
-        accumulates = kwargs.get("accumulate_grad", True)
-        name = "torch.autograd.backward" if accumulates else "torch.autograd.grad"
-        return self.session.site_named(name, "backward") | BACKWARD
 
     def after_pass(self, action: Callable[[], None]) -> None:
         """Do this once the pass that we are in has ended, on its caller's thread; or else now."""

@@ -26,14 +26,19 @@ from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
 from timepatch._capture.tensors import host_device, tensors_in
-from timepatch._capture.torch_internals import is_compiled, is_compiling, is_control_flow
+from timepatch._capture.torch_internals import (
+    graph_task,
+    is_compiled,
+    is_compiling,
+    is_control_flow,
+)
 from timepatch._faults import contained, warn_of_fault
 from timepatch._patching.functions import FunctionPatch, can_redirect
 from timepatch._patching.identity import IdentityMap, reference
 from timepatch._patching.patches import Patch, unpatched
 from timepatch._patching.recursion import counting_depth
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, LAYER, RECOMPUTING, StepRule
+from timepatch._recording.rows import DEVICE_SHIFT, LAYER, NO_KEY, RECOMPUTING, StepRule, pack
 
 if TYPE_CHECKING:
     from timepatch._capture.memory.layers import LayerMemory
@@ -287,6 +292,35 @@ class Layers(Probe):
                 self.ownership.label(tape, made, (args, kwargs), result)
         return result
 
+    def call_coarsely(
+        self, inside: Running, layer: Layer, module: Any, args: Any, kwargs: Any, slow: Function
+    ) -> Any:
+        """What `run` does in a coarse step, spelt out for a model in training and its loss."""
+        session, (site, stage, _) = self.session, layer
+        steps, head = session.steps, self._heads.get((site, True))
+        modes, is_model = steps.modes, stage == "forward"
+        if head is None or modes is None or modes.inference or inside.stage:
+            return slow(module, *args, **kwargs)
+        if not (torch.is_grad_enabled() and module.training) or graph_task() != -1:
+            return slow(module, *args, **kwargs)
+        if is_compiling() or steps.window or (is_model and (kwargs or session.thread.loading)):
+            return slow(module, *args, **kwargs)
+        if is_model:
+            if steps.rule is StepRule.MODEL and not steps.loader_trains:  # it may end a step
+                return slow(module, *args, **kwargs)
+            steps.computed += 1
+            modes.forward(site, module, args)
+        start = clock.now()
+        try:
+            inside.skipping = True
+            return module._call_impl(*args, **kwargs)
+        except BaseException as error:
+            head |= self.failure(error)
+            raise
+        finally:
+            inside.skipping = False
+            session.journal.rows.extend(pack(head, start, clock.now(), NO_KEY, inside.thread))
+
     def _run_coarsely(
         self, inside: Running, layer: Layer, head: int | None, call: Function, *inputs: Any
     ) -> Any:
@@ -301,7 +335,7 @@ class Layers(Probe):
         finally:
             inside.skipping = False
             if head is not None:
-                journal.write(head, start, clock.now(), self.next_key())
+                journal.write(head, start, clock.now())
         if (modes := self.session.steps.modes) and modes.inference:
             modes.returned(layer.site, layer.stage)
         return result

@@ -53,11 +53,11 @@ class Modes(Observer):
         self.inference: _Inference | None = None
         self._infers: bool | None = None
         self.thread: int | None = None  # the one that trains
-        self._awaits_backward = False
+        self.awaits_backward = False
         self._batch_sizes: dict[int, int | None] = {}  # by site, of the models that train
         self._seen_in_train_mode: set[int] = set()
         self._last_inferred: dict[int, int] = {}  # by site, the number of updates by then
-        self._step_trains = self._step_learnt = self._follows_evaluation = False
+        self.step_trains = self.step_learnt = self._follows_evaluation = False
 
     def start(self) -> None:
         self.session.steps.modes = self
@@ -89,7 +89,7 @@ class Modes(Observer):
                 self._batch_sizes[site] = _size(inputs)
             if self.inference is not None:
                 self._judge(self.inference, training_follows=True)
-            self._awaits_backward = self._step_trains = True
+            self.awaits_backward = self.step_trains = True
             if train_mode and steps.has_batch and not steps.loader_trains:
                 steps.train_on_loader()
         infers = not (has_gradients and train_mode)
@@ -105,23 +105,18 @@ class Modes(Observer):
         if inference and (site == inference.site or stage == "loss" or site in self._batch_sizes):
             inference.end = clock.now()
 
-    def learn(self) -> None:
-        """A backward pass or an update begins, so the inference just before was for it."""
-        self.inference, self._awaits_backward = None, False
-        self._step_trains = self._step_learnt = True
-
     def boundary(self) -> None:
         """The loop asks for a batch, or has finished with a loader."""
         if self.thread not in (None, get_ident()):
             return
         if self.inference is not None:
-            if self.session.steps.has_batch and not self._step_trains:  # the whole step is one
+            if self.session.steps.has_batch and not self.step_trains:  # the whole step is one
                 self.inference, self._follows_evaluation = None, True
             else:
                 self._judge(self.inference, training_follows=False)
-        elif self._step_trains:
+        elif self.step_trains:
             self._follows_evaluation = False
-        self._step_trains = self._step_learnt = False
+        self.step_trains = self.step_learnt = False
 
     def _infer(self, site: int, train_mode: bool, inputs: Any) -> None:
         inference, steps = self.inference, self.session.steps
@@ -131,7 +126,7 @@ class Modes(Observer):
             goes_on = self._follows_evaluation and steps.has_batch and not steps.loader_trains
             now = clock.now()
             inference = self.inference = _Inference(
-                site, now, now, not train_mode, apart or goes_on, self._awaits_backward
+                site, now, now, not train_mode, apart or goes_on, self.awaits_backward
             )
         self._last_inferred[site] = steps.updates
         if site == inference.site:
@@ -147,7 +142,7 @@ class Modes(Observer):
             location = _line_that_parts(inference.stack, _users_stack())
             self.session.journal.note(Event("evaluation", start, end, location))
             steps.mark(
-                Evaluation(start, end, get_ident(), training_follows and not self._step_learnt)
+                Evaluation(start, end, get_ident(), training_follows and not self.step_learnt)
             )
             steps.has_batch &= steps.loader_trains
         self._follows_evaluation = False

@@ -34,7 +34,7 @@ class _Needs:
         self.known, self.ignored, self.slow_call = layers.known.by_id, ignored, slow_call
         self.thread, self.next_key, self.now = layers.thread, layers.next_key, clock.now
         self.write, self.pack = journal.rows.extend, pack
-        self.layers, self.word_bits = layers, WORD_BITS
+        self.layers, self.word_bits, self.steps = layers, WORD_BITS, layers.session.steps
         self.device = layers.session.probe(DeviceTimer)
 
 
@@ -52,6 +52,8 @@ def _body(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._call_impl(*args, **kwargs)
     site, stage, whole = layer or needs.ignored
     if not running.simple or stage != "forward" or whole or compiled is not None:
+        if not needs.steps.detailed and layer is not None and compiled is None:
+            return needs.layers.call_coarsely(running, layer, self, args, kwargs, needs.slow_call)
         return needs.slow_call(self, *args, **kwargs)
     tape, number, now = running.tape, running.numbering, needs.now
     first_node, begun = number(), None

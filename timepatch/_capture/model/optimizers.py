@@ -22,19 +22,21 @@ from timepatch._capture.model.backward import Backward
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
-from timepatch._capture.torch_internals import is_compiling
+from timepatch._capture.torch_internals import graph_task, is_compiling
 from timepatch._faults import contained, warn_of_fault
 from timepatch._patching.identity import IdentityMap
 from timepatch._patching.patches import Patch
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, NO_KEY, StepRule
+from timepatch._recording.rows import DEVICE_SHIFT, NO_KEY, StepRule, pack
+
+_Timing = Stopwatch | tuple[int, int]  # in a coarse step, only the row's head and start
 
 _listeners: list[Optimizers] = []
 _handles: list[Any] = []
 
 
 class _Thread(threading.local):
-    update: tuple[int, Stopwatch] | None = None  # the site and stopwatch of the step under way
+    update: tuple[int, _Timing] | None = None  # the site and timing of the step under way
     frame = 0  # the identity of the frame that `update` belongs to
     wrapped = False  # inside a framework's step, which is the row
 
@@ -124,13 +126,11 @@ class Optimizers(Probe):
 
         return leave
 
-    def _begin(self, site: int, optimizer: Any, since: int) -> tuple[int, Stopwatch]:
+    def _begin(self, site: int, optimizer: Any, since: int) -> tuple[int, _Timing]:
         session = self.session
         session.steps.learn()
         if not session.steps.detailed and (last := self._heads.get(site)) is not None:
-            stopwatch = Stopwatch(session, last)
-            stopwatch.start = clock.now()
-            return site, stopwatch
+            return site, (last, clock.now())
         try:
             device, on_device = self._device.locate(_first_parameters(optimizer))
         except Exception as error:
@@ -143,13 +143,18 @@ class Optimizers(Probe):
         stopwatch.__enter__()  # no `with` block can reach from one hook to the other
         return site, stopwatch
 
-    def _end(self, site: int, stopwatch: Stopwatch, failure: BaseException | None) -> None:
-        stopwatch.__exit__(None, failure, None)
+    def _end(self, site: int, timing: _Timing, failure: BaseException | None) -> None:
+        if isinstance(timing, tuple):
+            journal = self.session.journal
+            head = timing[0] if failure is None else timing[0] | journal.failure(failure)
+            journal.rows.extend(pack(head, timing[1], clock.now(), NO_KEY, threading.get_ident()))
+        else:
+            timing.__exit__(None, failure, None)
         if self._first is None:
             self._first = site
         if site == self._first and failure is None:
             # An optimizer may step inside backward, even on autograd's own thread.
-            self._backward.after_pass(self._beat)
+            self._beat() if graph_task() == -1 else self._backward.after_pass(self._beat)
 
     def stop(self) -> None:
         _listeners.remove(self)
