@@ -23,6 +23,7 @@ browser:
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/what_if.py
 	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/ranks.py

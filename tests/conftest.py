@@ -14,6 +14,7 @@ import torch
 from manager_processes import managers
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from timepatch._capture.budget_schedule import Schedule
 from timepatch._capture.runtime import garbage
 from timepatch._capture.session import sessions
 from timepatch._patching import patches
@@ -109,6 +110,12 @@ def fake(monkeypatch):
     monkeypatch.setattr(clock, "now", fake_clock)
     monkeypatch.setattr(planted, "spend", fake_clock.sleep)
     return fake_clock
+
+
+@pytest.fixture
+def every_fifth(monkeypatch):
+    """A budget's choice of steps that no machine's speed can change."""
+    monkeypatch.setattr(Schedule, "is_chosen", lambda _, step: step <= 2 or step % 5 == 0)
 
 
 @pytest.fixture

@@ -8,12 +8,14 @@ import numpy as np
 import planted
 import pytest
 import torch
+from simulated_device import Kernel, to_device
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import timepatch
 from timepatch._capture.budget_schedule import FIRST_STEPS, Schedule
 from timepatch._profile import profile_targets
+from timepatch._recording import clock
 
 MS = 1_000_000
 STEPS = 60
@@ -51,12 +53,6 @@ def train(model, batches, epochs=1):
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x), x[:, :1]).backward()
             optimizer.step()
-
-
-@pytest.fixture
-def every_fifth(monkeypatch):
-    """A schedule that no machine's speed can change."""
-    monkeypatch.setattr(Schedule, "is_chosen", lambda _, step: step <= 2 or step % 5 == 0)
 
 
 def budgeted(*targets, **options):
@@ -141,6 +137,7 @@ def test_a_batch_is_detailed_just_when_its_step_is(every_fifth, settings):
     table = assert_detailed_alike(recorder, *inner)
     assert table[["wait", "forward", "backward", "optimizer"]].gt(0).all(axis=None)
     assert (table["mode"] == "train").all()
+    assert table["memory"].notna().all()
     assert recorder.batches()["samples"].dropna().eq(2).all()
     assert recorder.environment["not_measured"].keys() <= {"lines"}
 
@@ -342,7 +339,8 @@ def cheap_budget():
     return budgeted(budget=1e-6)  # on the injected clock, timing costs a few hundred nanoseconds
 
 
-def test_tables_are_scaled_rightly_though_slow_steps_are_detailed_more(fake):
+def test_tables_are_scaled_rightly_though_slow_steps_are_detailed_more(fake, monkeypatch):
+    monkeypatch.setattr(clock, "usage", lambda: None)  # real CPU times would not fit this clock
     whole = planted_job(timepatch.profile(), slow_from=300)
     partial = planted_job(cheap_budget(), slow_from=300)
     detailed = partial._recording().steps["detailed"]
@@ -380,3 +378,21 @@ def test_a_rare_stall_is_traced_to_its_line(fake):
     assert stall.evidence["period"] == 53
     if "lines" not in recorder.environment["not_measured"]:
         assert "conftest.py" in stall.location  # the injected clock's own line
+
+
+def test_a_lone_detailed_step_on_a_device_has_true_times(every_fifth, simulation):
+    model = nn.Sequential(Kernel(0.004, 0.008), Kernel(0.012, 0.016))
+    with budgeted(model) as recorder:
+        for _ in range(21):
+            loss = model(to_device(torch.ones(2))).sum()
+            loss.backward()
+            loss.item()
+    calls, layers = recorder.to_dataframe(), recorder.layers().set_index("name")
+    assert calls["device_time"][calls["name"] == "Sequential"].notna().all()
+    assert set(recorder._recording().device_stretches["step"].dropna()) == set(range(21))
+    lone = calls[(calls["name"] == "Sequential.1") & (calls["step"] > 2)]
+    assert len(lone) == 2 * 4
+    # A busy machine only adds to a time.
+    quickest = lone.groupby("stage", observed=True)["device_time"].min().to_dict()
+    assert quickest == pytest.approx({"forward": 0.012, "backward": 0.016}, rel=0.3)
+    assert layers["forward"]["Sequential.1"] >= 0.011

@@ -145,7 +145,8 @@ def wait_name(loop: Loop) -> str:
 
 
 def _tree(loop: Loop, among: Flags) -> tuple[Node, ...]:
-    return grow(loop.calls, loop.self_time, among & loop.steady_calls, loop.steady_weights)
+    among = among & loop.steady_calls
+    return grow(loop.calls, loop.self_time, among, loop.steady_weights, loop.host_weights)
 
 
 def _our_cost(overhead: float, beside: float) -> tuple[Node, ...]:

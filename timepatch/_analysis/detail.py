@@ -116,6 +116,7 @@ class Detail:
     ) -> None:
         self._calls, self._steps, self._step = calls, len(detailed), step_of_call
         self._fillings: list[Filling] = []
+        self._on_host = self._fillings
         if detailed.all():
             return
         size, steps = len(calls), np.arange(len(detailed))
@@ -136,22 +137,25 @@ class Detail:
 
         others = ~self._is_wait[:size]
         is_bare = ~detailed & (np.bincount(step_of_call[others], minlength=len(steps)) == 0)
-        self._fillings = [
-            self._bare_steps(is_bare[self._step]),
-            self._outer_calls(detailed[self._step], is_bare[self._step]),
-        ]
+        flags = detailed[self._step], is_bare[self._step]
+        bare = self._bare_steps(flags[1])
+        self._fillings = self._on_host = [bare, self._outer_calls(self._length, *flags)]
+        if not np.isnan(calls.device_self).all():  # the time to queue work says little of that work
+            on_device = self._padded(calls.device_self, np.nan)
+            length = np.where(np.isnan(on_device), self._length, on_device)
+            self._fillings = [bare, self._outer_calls(length, *flags)]
 
-    def weights(self, of_steps: Floats) -> Floats:
+    def weights(self, of_steps: Floats, *, on_host: bool = False) -> Floats:
         """A weight for each call, under which a sum over calls is that weighted sum over steps."""
         weights = of_steps[self._step]
-        for filling in self._fillings:
+        for filling in self._on_host if on_host else self._fillings:
             weights = filling.weights(weights)
         return weights[: len(self._calls)]
 
-    def by_step(self, values: Floats, among: Flags) -> Floats:
-        """The total of these calls' values in each step."""
+    def by_step(self, values: Floats, among: Flags, *, on_host: bool = False) -> Floats:
+        """The total of these calls' values in each step. `on_host` keeps the host's times exact."""
         values = self._padded(np.where(among, np.nan_to_num(values), 0.0), 0.0)
-        for filling in reversed(self._fillings):
+        for filling in reversed(self._on_host if on_host else self._fillings):
             values = filling.values(values)
         return sums(self._step, values, self._steps)
 
@@ -163,7 +167,7 @@ class Detail:
         length = self._length * ~self._is_beside
         return Filling(whole, self._kind, length, examples, is_whole & is_bare & ~has_parts)
 
-    def _outer_calls(self, is_detailed: Flags, is_bare: Flags) -> Filling:
+    def _outer_calls(self, length: Floats, is_detailed: Flags, is_bare: Flags) -> Filling:
         """The self time of a coarse step's outer call holds that of its layers or samples."""
         calls = self._calls
         is_whole = ~self._padded(_only_in_detail(calls, ~is_detailed[: len(calls)]), False)
@@ -173,7 +177,7 @@ class Detail:
         is_seen = has_parts | (is_detailed & ~is_loading)
         is_whole &= np.isin(self._kind, self._kind[has_parts])
         examples = _best(is_whole & is_seen, self._is_steady, self._kind)
-        length = self._length * ~(self._is_beside & self._is_rest[whole])
+        length = length * ~(self._is_beside & self._is_rest[whole])
         return Filling(whole, self._kind, length, examples, is_whole & ~is_seen & ~is_bare)
 
     def _wholes(self, is_whole: Flags) -> tuple[Integers, Flags]:

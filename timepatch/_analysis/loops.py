@@ -123,6 +123,11 @@ class Loop:
     def steady_weights(self) -> Floats:
         return self.weights(self.steady)
 
+    @cached_property
+    def host_weights(self) -> Floats:
+        """The same for times on the host's clock, which differs only if a device has its own."""
+        return self._detail.weights(self.steady / max(self.steady_steps, 1), on_host=True)
+
     @property
     def stands_for(self) -> Floats:
         """How many times each row counts in a total over all steps: once, if all are detailed."""
@@ -252,7 +257,7 @@ class Loop:
 
     @cached_property
     def untimed(self) -> Floats:
-        timed = self.of_calls(self.self_time, self.calls.in_loop)
+        timed = self._detail.by_step(self.self_time, self.calls.in_loop, on_host=True)
         return np.maximum(self.durations - timed - self.unfinished, 0.0)
 
     @property

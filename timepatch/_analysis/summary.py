@@ -128,7 +128,7 @@ def _divisors(recording: Recording, table: pd.DataFrame) -> Floats:
     """
     steps, batches = recording.steps, recording.batches
     batches = batches[batches["consumed"].fillna(False).astype(bool)]
-    loaderless = steps[steps["loader"].isna()]
+    loaderless = steps[steps["loader"].isna() & ~steps["thinned"].fillna(False).astype(bool)]
 
     @functools.cache
     def divisor(rank: int, loader: str | None, in_worker: bool) -> float:

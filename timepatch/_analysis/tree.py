@@ -37,7 +37,11 @@ class Node:
 
 
 def grow(
-    calls: Calls, self_time: Floats, among: Flags, weights: Floats | None = None
+    calls: Calls,
+    self_time: Floats,
+    among: Flags,
+    weights: Floats | None = None,
+    host_weights: Floats | None = None,
 ) -> tuple[Node, ...]:
     """The outermost nodes, in pipeline order. Recursion is folded into the outer call.
 
@@ -61,7 +65,7 @@ def grow(
 
     size = len(paths)
     weights = np.ones(len(calls)) if weights is None else weights
-    own = sums(node, self_time * weights, size)
+    own = sums(node, self_time * (weights if host_weights is None else host_weights), size)
     timed = np.flatnonzero(~np.isnan(calls.device_self))
     on_device = sums(node[timed], (calls.device_self * weights)[timed], size)
     measured = np.bincount(node[timed] + 1, minlength=size + 1)[1:]

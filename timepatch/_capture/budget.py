@@ -12,6 +12,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING
 
 from timepatch._capture.budget_schedule import PassPlan, Schedule
+from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.memory.process import ProcessMemory
 from timepatch._capture.methods.timers import Timers
 from timepatch._capture.model.layers import Layers
@@ -43,8 +44,8 @@ class Budget(Probe):
         self._steps, self._journal = session.steps, session.journal
         self._memory, self._overhead = session.probe(ProcessMemory), session.probe(Overhead)
         self._layers, self._timers = session.probe(Layers), session.probe(Timers)
-        self._processes = session.probe(Processes)
-        self._began = self._next_full_end = 0  # times
+        self._processes, self._device = session.probe(Processes), session.probe(DeviceTimer)
+        self._began = self._next_full_end = self._labelled_at = 0  # times
         self._computed, self._has_batch = -1, False  # of the step under way
         self._counts = (0, 0, 0)  # what `_count` gave as that step began, if it is detailed
         self._batches_in_workers = 0  # that were detailed, and have been used
@@ -64,6 +65,10 @@ class Budget(Probe):
 
     def after_fork(self) -> None:
         self.switch(detailed=False)
+
+    def before_stop(self) -> None:
+        if self._steps.counting:
+            self._memory.note_now(max(self._labelled_at, self._steps.last_end + 1))
 
     def stop(self) -> None:
         self._steps.budget, self._steps.detailed = None, True
@@ -112,6 +117,7 @@ class Budget(Probe):
             session.each_step()
             return
         try:
+            self._device.each_step()  # a device's marks round outer calls stay, in every step
             self._memory.end_coarse_step(now)
             spent, session.overhead = session.overhead, 0
             self._overhead.clocked += spent
@@ -127,16 +133,23 @@ class Budget(Probe):
             steps.done, self.step, self._began = self.step, self._schedule.step, now
             if is_chosen or steps.detailed:
                 self.switch(detailed=is_chosen)
-            elif steps.window is None and not steps.reads_cpu_time and self._memory.latest[1]:
+            elif not (steps.window or steps.reads_cpu_time or self._device.has_marks):
                 self._go_quiet(now)
         except Exception as error:
             warn_of_fault("choose the steps to time in detail", error)
 
     def label(self, time: int) -> None:
         """Say whether the step that holds this moment is detailed."""
+        self._labelled_at = time
         self._journal.rows.extend(
             pack(self._flag_head, time, time, self._steps.detailed, get_ident())
         )
+
+    def ends_unseen(self, time: int) -> None:
+        """A step may end at this moment with no call of `end_step`, and another begin."""
+        self.label(time)
+        self.label(time + 1)
+        self._memory.note_now(time)
 
     def switch(self, *, detailed: bool) -> None:
         if detailed:
@@ -189,6 +202,8 @@ class Budget(Probe):
 
     def _go_quiet(self, now: int) -> None:
         """The cost of this end tells how long it must be until the next like it."""
+        if not self._memory.latest[1]:
+            return
         cost = clock.now() - now
         self._cost_of_end = min(cost, 1.5 * self._cost_of_end or cost)  # it may have lost its core
         lasts = min(round(self._cost_of_end / (_FOR_ENDS * self.share)), _LONGEST_QUIET)

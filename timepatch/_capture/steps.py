@@ -100,10 +100,8 @@ class Steps:
         self._session.journal.note(note)
         if self.window is not None:
             self.window.feed(note)
-        if self.budget is not None and type(note) in (PassEnd, Evaluation):
-            end = note.end if isinstance(note, Evaluation) else note.start
-            self.budget.label(end)  # a step may end here with no other sign, and another begin
-            self.budget.label(end + 1)
+        if self.budget is not None and self.counting and type(note) in (PassEnd, Evaluation):
+            self.budget.ends_unseen(note.end if isinstance(note, Evaluation) else note.start)
 
     def check_window(self) -> None:
         window, journal = self.window, self._session.journal

@@ -67,7 +67,7 @@ class Feeder(Probe):
         assert self._link is not None
         self._tick = min(max(self.every / 4, _SHORTEST_TICK), _LONGEST_TICK)
         self.session.probe(Environment).describe(self._machine)
-        self._began = time.monotonic()
+        self._began, self.session.probe(Processes).is_drained = time.monotonic(), True
         self._link.post(
             Opening(str(self.directory), self.every, self._tick, os.getpid(), clock.now())
         )

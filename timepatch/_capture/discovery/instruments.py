@@ -244,7 +244,8 @@ class Instruments(Observer):
         if not isinstance(
             dataset, torch.utils.data.Dataset
         ) and not roles.is_indexed_like_a_dataset(dataset):
-            self.session.not_measured[f"{cls.__name__}.__getitem__"] = "it is a plain container"
+            if cls.__module__.partition(".")[0] not in ("builtins", "torch", "numpy"):
+                self.session.not_measured[f"{cls.__name__}.__getitem__"] = "it is a plain container"
             return
         is_stream = isinstance(dataset, IterableDataset)
         for method in ("__iter__",) if is_stream else ("__getitem__", "__getitems__"):

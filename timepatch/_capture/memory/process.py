@@ -67,6 +67,12 @@ class ProcessMemory(Probe):
         elif self.is_on:
             self.each_step()
 
+    def note_now(self, time: int) -> None:
+        """For a step that ended at that time with no reading. It is safe in a finalizer."""
+        if (resident := self.meter.host.resident()) is not None:
+            for head in self._heads[:2]:
+                self.session.journal.rows.extend(pack(head, time, time, resident, get_ident()))
+
     def note_ending(self, error: BaseException | None) -> bool:
         """The program leaves the recorder with this. Returns whether memory ran out."""
         if not self.is_on or error is None or not is_out_of_memory(error):

@@ -63,6 +63,7 @@ class Processes(Probe):
         self._dropped: dict[str, str] | None = None  # known once another process is needed
         self._thread = _Thread()
         self.rows_collected = 0
+        self.is_drained = False  # whether another thread takes the workers' rows
         self._collected_at = time.monotonic()
 
     def start(self) -> None:
@@ -91,7 +92,7 @@ class Processes(Probe):
         self._collected_at = time.monotonic()
 
     def each_step(self) -> None:
-        if time.monotonic() - self._collected_at > _COLLECT_EVERY:
+        if not self.is_drained and time.monotonic() - self._collected_at > _COLLECT_EVERY:
             self.collect()
 
     def _ticket(self) -> Ticket | None:
