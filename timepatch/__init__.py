@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from timepatch._recorder import Recorder
     from timepatch._time_batch import time_batch
     from timepatch._timings import Timings, compare, load
+    from timepatch._tune.in_process import tune
+    from timepatch._tune.trials import Trials
 
 _HOMES = {
     "Comparison": "_output.text.comparison",
@@ -37,6 +39,7 @@ _HOMES = {
     "Recorder": "_recorder",
     "Report": "_output.text.report",
     "Timings": "_timings",
+    "Trials": "_tune.trials",
     "compare": "_timings",
     "load": "_timings",
     "load_ipython_extension": "_magic",
@@ -47,6 +50,7 @@ _HOMES = {
     "time_batch": "_time_batch",
     "time_method": "_methods",
     "time_method_class": "_methods",
+    "tune": "_tune.in_process",
     "untime_method": "_methods",
     "untime_method_class": "_methods",
 }
@@ -59,6 +63,7 @@ __all__ = [
     "Report",
     "TimepatchWarning",
     "Timings",
+    "Trials",
     "__version__",
     "compare",
     "load",
@@ -70,6 +75,7 @@ __all__ = [
     "time_batch",
     "time_method",
     "time_method_class",
+    "tune",
     "untime_method",
     "untime_method_class",
 ]

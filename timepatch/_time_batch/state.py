@@ -36,6 +36,7 @@ class State:
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
         self._undo: list[Callable[[], object]] = []
+        self._loaders: list[Any] = []
 
     def remember(self, *roots: Any) -> None:
         for root in roots:
@@ -80,6 +81,13 @@ class State:
                 with contained("restore part of the training state"):
                     undo()
 
+    def rewind(self) -> None:
+        """Restore, and be ready to do so again."""
+        with uninterrupted():
+            self.restore()
+            for loader in self._loaders:
+                torch_internals.swap_iterator(loader, None)
+
     def _keep(self, action: Callable[..., object], *arguments: Any) -> None:
         self._undo.append(functools.partial(action, *arguments))
 
@@ -118,6 +126,7 @@ class State:
                 0, lambda: torch_internals.shut_down(torch_internals.swap_iterator(value, None))
             )
             torch_internals.swap_iterator(value, None)
+            self._loaders.append(value)
         return []
 
     def _container(self, value: Any) -> list[Any]:

@@ -1,0 +1,156 @@
+"""The process of one run of a script. It replies, and then waits to be killed.
+
+So nothing of the script runs after the last step: no `finally`, and no exit handler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+
+from timepatch._cli import program
+from timepatch._cli.tune import messages
+from timepatch._cli.tune.launcher import ImportLog
+from timepatch._cli.tune.messages import Reply, Request
+from timepatch._cli.tune.saving import SavingWatcher
+from timepatch._faults import contained
+from timepatch._patching.imports import ImportWatcher
+from timepatch._tune.plan import Measurement, reason
+
+if TYPE_CHECKING:
+    from timepatch._recorder import Recorder
+    from timepatch._tune.trial import Trial
+
+_LOOK_EVERY = 0.5  # seconds, for whether the command is still there
+_NO_STEPS = "no training step was seen in its main process"
+
+
+def main() -> NoReturn:
+    run(Path(sys.argv[1]))
+
+
+def run(folder: Path) -> NoReturn:
+    request: Request = messages.receive(folder / messages.REQUEST)
+    threading.Thread(target=_die_with, args=(request.command_pid,), daemon=True).start()
+    _ScriptRun(request, folder).run()
+
+
+def _die_with(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        command = psutil.Process(pid)
+        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_LOOK_EVERY)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    if hasattr(os, "killpg"):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+class _ScriptRun:
+    """A step ends with the first optimizer's update; or with backward, if torch has no optimizer."""
+
+    def __init__(self, request: Request, folder: Path) -> None:
+        self._request, self._folder, self._pid = request, folder, os.getpid()
+        self._library_folders = sys.path[1:]
+        self._imports = ImportLog()
+        self._saving = SavingWatcher(self._steps, lambda: self._finish(met_the_end=True))
+        self._trial: Trial | None = None
+        self._recorder: Recorder | None = None
+        self._has_optimizer = self._has_new_gradients = self._is_finishing = False
+
+    def run(self) -> NoReturn:
+        if self._request.plan.is_first:
+            sys.meta_path.insert(0, self._imports)
+        random.seed(0)  # so that runs can be compared, if the script sets no seed itself
+        self._saving.start()
+        ImportWatcher().when_imported("torch", self._start)
+        try:
+            program.run_as_main(self._request.program, is_module=self._request.is_module)
+        except SystemExit as leaving:
+            if leaving.code:
+                self._finish(failure=f"it exited with {leaving.code}")
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            self._finish(failure=reason(error))
+        self._finish(met_the_end=True)
+
+    def _steps(self) -> int:
+        return self._trial.pace.steps if self._trial and not self._is_finishing else 0
+
+    def _start(self, torch: Any) -> None:
+        import numpy as np
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        from timepatch._profile import profile
+        from timepatch._tune.internals import never_compiled
+        from timepatch._tune.trial import Trial
+
+        np.random.seed(0)
+        torch.manual_seed(0)
+        if self._request.plan.is_first:
+            with contained("start timing"):
+                self._recorder = profile(lines=False)
+        self._trial = trial = Trial(self._request.plan)
+        trial.after_backward = self._after_backward
+        trial.start()
+        trial.scene.intercept(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        register_optimizer_step_post_hook(never_compiled(self._after_update))
+
+    def _make_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_optimizer = True
+        return original(*args, **kwargs)
+
+    def _after_backward(self) -> None:
+        self._has_new_gradients = True
+        if not self._has_optimizer:
+            self._step_ended()
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        trial = self._trial
+        # An optimizer that wraps another, or extends one, gets here twice.
+        if trial and optimizer is trial.scene.optimizers[0]:
+            if self._has_new_gradients or not trial.has_backward:
+                self._step_ended()
+
+    def _step_ended(self) -> None:
+        self._has_new_gradients = False
+        if self._trial and os.getpid() == self._pid and self._trial.step_ended():
+            self._finish()
+
+    def _finish(self, failure: str | None = None, *, met_the_end: bool = False) -> NoReturn:
+        if os.getpid() != self._pid:  # the script forked
+            os._exit(0)
+        has_stepped, self._is_finishing = self._steps() > 0, True
+        reply = Reply(Measurement(failure=failure or _NO_STEPS), self._imports.libraries())
+        reply.temporary_folders = self._saving.temporary_folders[:]
+        sys.path[:0] = self._library_folders  # a `csv.py` beside the script must not be ours
+        try:
+            if self._recorder:
+                self._recorder.stop()
+            if self._trial and has_stepped and failure is None:
+                reply.measurement = self._trial.measurement()
+                reply.measurement.met_the_end = met_the_end
+                if self._recorder:
+                    with contained("save the recording"):
+                        self._recorder.save(self._folder / messages.RECORDING)
+        except Exception as error:
+            traceback.print_exc()
+            reply.measurement = Measurement(failure=reason(error))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        messages.send(self._folder / messages.REPLY, reply)
+        while True:
+            time.sleep(_LOOK_EVERY)

@@ -1,0 +1,87 @@
+"""See that a script is about to save, so that a run can be ended before it does.
+
+A few steps' weights must not replace a trained model. A run usually ends long before that, but a
+short script, or one that saves often, gets there first.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from timepatch._patching.functions import intercept
+from timepatch._patching.imports import ImportWatcher
+
+# These open their file outside Python, where it is not seen. Each has the position of its path.
+_SAVERS = {
+    "torch.serialization": ("save", 1),
+    "torch.jit._serialization": ("save", 1),
+    "safetensors.torch": ("save_file", 1),
+}
+_MODEL_FILES = (".bin", ".ckpt", ".joblib", ".npy", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".tar")
+# What these write is a cache or a log. A name covers the modules that begin with it.
+_NOT_SAVING = (
+    *("importlib", "_frozen_importlib", "filelock", "logging", "multiprocessing", "numba"),
+    *("torch._", "torch.utils.tensorboard", "triton", "tensorboard", "wandb", "mlflow"),
+    *("lightning.fabric.loggers", "lightning_fabric.loggers"),
+    *("lightning.pytorch.loggers", "pytorch_lightning.loggers"),
+)
+_LOGS_BEGIN_BY = 2  # steps; a file that is written this early, and is no model, is a log
+
+
+class SavingWatcher:
+    """Calls `on_saving` once training has begun. It stays for the life of the process."""
+
+    def __init__(self, steps: Callable[[], int], on_saving: Callable[[], object]) -> None:
+        self._steps, self._on_saving = steps, on_saving
+        self._logs: set[str] = set()
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self.temporary_folders: list[str] = []
+
+    def start(self) -> None:
+        sys.addaudithook(self._audit)
+        imports = ImportWatcher()
+        for module, (function, position) in _SAVERS.items():
+            imports.when_imported(module, self._guard(function, position))
+
+    def _guard(self, function: str, position: int) -> Callable[[Any], None]:
+        def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_buffer = len(args) > position and hasattr(args[position], "write")
+            if not is_buffer and self._is_training() and not _is_cache_or_log():
+                self._on_saving()
+            return original(*args, **kwargs)
+
+        def guard(module: Any) -> None:
+            intercept(module, function, save)
+
+        return guard
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "tempfile.mkdtemp":
+            self.temporary_folders.append(os.path.abspath(os.fsdecode(arguments[0])))
+        elif event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
+            path = os.fsdecode(arguments[0])
+            if self._steps() <= _LOGS_BEGIN_BY and not path.endswith(_MODEL_FILES):
+                self._logs.add(path)
+            elif path != os.devnull and path not in self._logs and self._is_training():
+                if not _is_cache_or_log():
+                    self._on_saving()
+
+    def _is_training(self) -> bool:
+        is_here = (threading.get_ident(), os.getpid()) == (self._thread, self._pid)
+        return is_here and self._steps() > 0
+
+
+def _is_cache_or_log() -> bool:
+    """Whether one of those libraries is writing, on behalf of the script's innermost line."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "")
+        if name == "__main__":
+            return False
+        if name.startswith(_NOT_SAVING):
+            return True
+    return False

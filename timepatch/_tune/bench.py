@@ -1,0 +1,158 @@
+"""Measure configurations of a job within a time limit, and remember all that they showed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from timepatch._timings import Timings
+from timepatch._tune import results
+from timepatch._tune.changes import ROUNDING, Compile, in_order
+from timepatch._tune.plan import UNCHANGED, CannotTune, Config, Facts, Job, Measurement, Plan
+from timepatch._tune.results import Results
+from timepatch._tune.samples import Samples
+
+_WINDOW_SHARE, _WINDOWS = 0.008, (0.1, 1.0)  # of the time limit, and at least and at most, seconds
+_SURVEY_SHARE = 0.9  # of the time limit
+# A run is cut short after this many times what a like one took, and so many seconds more.
+_PATIENCE, _SLACK, _SLACK_TO_WARM_UP = 3, 3.0, 15.0
+_RESERVED_ROUNDS, _MOST_RESERVED = 4, 0.5  # for the last measurement; the share is of the limit
+LAST_WINDOW = 1.5  # times the others
+
+
+class OutOfTime(Exception):
+    """The run that was asked for would not fit."""
+
+
+class Bench:
+    """Runs the job. It keeps back enough time to measure `best` again at the end."""
+
+    def __init__(
+        self, job: Job, seconds: float, show: Callable[[str], None], clock: Callable[[], float]
+    ) -> None:
+        self._job, self._seconds, self._show, self._clock = job, seconds, show, clock
+        self._began = clock()
+        self._window = min(max(_WINDOW_SHARE * seconds, _WINDOWS[0]), _WINDOWS[1])
+        self._most_steps: int | None = None
+        self._costs: dict[Config, float] = {}  # seconds that its last run took
+        self._repeats: bool | None = None  # whether two runs of the unchanged job agree
+        self._runs = 0
+        self.facts = Facts()
+        self.best = UNCHANGED
+        self.samples = Samples()
+        self.first: dict[Config, Measurement] = {}  # the first run of each, in order
+        self.failures: dict[Config, str] = {}
+
+    def left(self) -> float:
+        return self._seconds - (self._clock() - self._began)
+
+    def spare(self) -> float:
+        """What is left for searching."""
+        reserved = _RESERVED_ROUNDS * self.round_cost(self.best)
+        return self.left() - min(reserved, _MOST_RESERVED * self._seconds)
+
+    def round_cost(self, config: Config) -> float:
+        longer = 2 * (LAST_WINDOW - 1) * self._window
+        return self._costs.get(UNCHANGED, 0.0) + self._costs.get(config, 0.0) + longer
+
+    def survey(self) -> tuple[Measurement, Timings | None]:
+        self._say("recording the unchanged job")
+        plan = Plan(UNCHANGED, self._window, _SURVEY_SHARE * self.left())
+        found, recording = self._job.survey(plan)
+        if found.failure or found.facts is None:
+            raise CannotTune(found.failure)
+        if found.facts.world_size > 1:
+            raise CannotTune("it is distributed; tune it as one process")
+        self.facts = found.facts
+        self._most_steps = found.steps if found.met_the_end else None
+        return found, recording
+
+    def measure(self, config: Config, like: Config, *, last: Samples | None = None) -> bool:
+        """Whether it ran. `like` is what it will be compared with.
+
+        `last` takes the runs of the last measurement, which may use the time kept back.
+        """
+        if config in self.failures:
+            return False
+        is_new = config not in self.first
+        available = self.left() if last is not None or not self.first else self.spare()
+        cost = self._costs.get(config, self._costs.get(like, 0.0))
+        if available <= cost:
+            raise OutOfTime
+        limit = available if is_new and not config else _PATIENCE * cost + _SLACK
+        if is_new and config:
+            limit = self._first_limit(config - like, limit, available)
+        checks_repeat = not config and self._repeats is None
+        plan = Plan(
+            config,
+            self._window * (1 if last is None else LAST_WINDOW),
+            min(limit, available),
+            self.facts,
+            self.samples.step_time(like) if config and self.samples.rounds(like) else None,
+            takes_fingerprint=is_new or checks_repeat,
+            most_steps=self._most_steps,
+        )
+        if not plan.takes_fingerprint and any(change.of_loader for change in config ^ like):
+            plan = replace(plan, shuffle_seed=self._runs)  # the last batches are cached by now
+        self._say(("measuring again: " if last else "") + described(config))
+        began, found = self._clock(), self._job.run(plan)
+        self._runs += 1
+        if found.met_the_end and found.step_time is not None:
+            self._most_steps = max(self._most_steps or 0, found.steps)
+        if found.step_time is None:
+            return self._failed(config, found, ran_out=self._clock() - began >= available)
+        # What a change costs once, such as compiling, is less the next time.
+        self._costs[config] = self._clock() - began - (found.warm_up / 2 if is_new else 0.0)
+        (self.samples if last is None else last).add(config, found.step_time)
+        if checks_repeat and not is_new:
+            self._repeats = True
+            self._repeats = self._judge(UNCHANGED, found, UNCHANGED).is_within(ROUNDING)
+        self.first.setdefault(config, found)
+        return True
+
+    def _first_limit(self, added: Config, usual: float, available: float) -> float:
+        if Compile() in added or self.facts.is_compiled:
+            return available
+        # On an accelerator each new kernel is loaded first; workers may have to import the script.
+        is_slow = self.facts.device != "cpu" or any(change.of_loader for change in added)
+        return max(usual, min(_SLACK_TO_WARM_UP, available / 3)) if is_slow else usual
+
+    def _failed(self, config: Config, found: Measurement, *, ran_out: bool) -> bool:
+        if config in self.first and (ran_out or not config):
+            raise OutOfTime
+        if not config:
+            raise CannotTune(found.failure)
+        self.failures[config] = str(found.failure)
+        self.first.setdefault(config, found)
+        return False
+
+    def results(self, config: Config, against: Config = UNCHANGED) -> Results:
+        """What it does to the results. Changes to the computing are judged on the same batches."""
+        found = self.first[config]
+        direct = self._judge(config ^ against, found, against)
+        loader = frozenset(change for change in config if change.of_loader)
+        before, after = self.first[against].fingerprint, found.fingerprint
+        if loader in (config, against) or not before or not after:
+            return direct
+        if results.same_batches(before, after) or not self._repeats_itself():
+            return direct
+        if loader not in self.first or loader in self.failures:
+            return Results(None, "not compared on the same batches")
+        return results.worst(direct, self._judge(config - loader, found, loader))
+
+    def _repeats_itself(self) -> bool:
+        return self._repeats is not False
+
+    def _judge(self, changes: Config, found: Measurement, against: Config) -> Results:
+        before, after = self.first[against].fingerprint, found.fingerprint
+        if before is None or after is None:
+            return Results(None)
+        ordered = in_order(changes)
+        return results.judge(ordered, before, after, self.facts, repeats=self._repeats_itself())
+
+    def _say(self, text: str) -> None:
+        self._show(f"{self._clock() - self._began:.0f} of {self._seconds:g} s, {text}")
+
+
+def described(config: Config) -> str:
+    return ", ".join(map(str, in_order(config))) or "the unchanged job"

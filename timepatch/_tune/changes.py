@@ -1,0 +1,366 @@
+"""Each change that can be tried: how it is made in a trial, and how a user would write it.
+
+torch is imported where it is used, since the command line reads these without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from timepatch._tune.plan import Facts
+
+if TYPE_CHECKING:
+    from timepatch._tune.scene import Scene
+
+IDENTICAL, ROUNDING, PRECISION = LEVELS = ("identical", "rounding", "precision")
+
+_GC_THRESHOLD = 100_000  # new objects between collections; one batch may make Python's own 2,000
+_ALREADY_FROZEN = 10_000  # objects; some versions of Python freeze a few hundred themselves
+_TRAINING_ARGUMENTS = "TrainingArguments"
+
+
+class Line(NamedTuple):
+    """Code to paste: a statement, or an argument to add to a `call` that the user has."""
+
+    code: str
+    call: str | None = None
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One setting that differs from the job's own."""
+
+    code: ClassVar[str]
+    of_loader: ClassVar[bool] = False
+    needs_workers: ClassVar[bool] = False
+    needs_restart: ClassVar[bool] = False  # so it can be tried only on a script
+    warms_up_slowly: ClassVar[bool] = False
+    computes: ClassVar[bool] = True  # whether it can alter what a given batch leads to
+    redraws: ClassVar[bool] = False  # whether it can alter dropout's random numbers
+    # What it does to results even where the few steps that are compared do not show it.
+    at_best: ClassVar[str] = IDENTICAL
+    caution: ClassVar[str] = ""
+
+    def __str__(self) -> str:
+        return self.code.format_map(vars(self))
+
+    @property
+    def slot(self) -> str:
+        """Changes of one slot are alternatives."""
+        return type(self).__name__
+
+    def at_start(self, scene: Scene) -> None:
+        """Before the job has run at all."""
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        """Before the first pass over the training loader."""
+
+    def after_first_step(self, scene: Scene) -> None:
+        """The job has now made its own settings, and shown its models and optimizers."""
+
+    def lines(self, facts: Facts) -> list[Line]:
+        return [Line(str(self), where="before the loop")]
+
+
+class _OfLoader(Change):
+    of_loader, computes = True, False
+
+    def lines(self, facts: Facts) -> list[Line]:
+        return [_loader_line(str(self), facts)]
+
+
+def _loader_line(setting: str, facts: Facts) -> Line:
+    if facts.loader and facts.loader.is_fastai:
+        return Line(setting, "DataLoaders", "or wherever the loaders are made")
+    if facts.framework == "transformers":
+        return Line(f"dataloader_{setting}", _TRAINING_ARGUMENTS)
+    return Line(setting, "DataLoader", "the training loader")
+
+
+@dataclass(frozen=True)
+class Workers(_OfLoader):
+    count: int
+    code = "num_workers={count}"
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        scene.set(loader, "num_workers", self.count)
+        if "prefetch_factor" in vars(loader):  # fastai's loader has a fixed one
+            if not self.count:
+                scene.set(loader, "persistent_workers", False)
+                scene.set(loader, "timeout", 0)
+            elif loader.prefetch_factor is None:
+                scene.set(loader, "prefetch_factor", 2)
+
+    def lines(self, facts: Facts) -> list[Line]:
+        line = _loader_line(str(self), facts)
+        if self.count or facts.loader is None or facts.loader.is_fastai:
+            return [line]
+        return [line._replace(where="and remove its other settings for workers")]
+
+
+@dataclass(frozen=True)
+class Prefetch(_OfLoader):
+    batches: int
+    code, needs_workers = "prefetch_factor={batches}", True
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        scene.set(loader, "prefetch_factor", self.batches)
+
+
+class PersistentWorkers(_OfLoader):
+    code, needs_workers = "persistent_workers=True", True
+    at_best, caution = ROUNDING, "another random stream from the second epoch on"
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        scene.set(loader, "persistent_workers", True)
+
+
+class PinMemory(_OfLoader):
+    code = "pin_memory=True"
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        scene.set(loader, "pin_memory", True)
+
+
+class WorkerThreads(_OfLoader):
+    code, needs_workers = "worker_init_fn=one_thread", True
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        scene.set(loader, "worker_init_fn", functools.partial(_one_thread, loader.worker_init_fn))
+
+    def lines(self, facts: Facts) -> list[Line]:
+        body = ["import threadpoolctl", "threadpoolctl.threadpool_limits(1)"]
+        if facts.uses_opencv:
+            body += ["import cv2", "cv2.setNumThreads(0)"]
+        has_own = facts.loader is not None and facts.loader.has_worker_init
+        function = Line(
+            "\n    ".join(["def one_thread(worker_id):", *body]),
+            where="and call your own worker_init_fn in it" if has_own else "at the top of the file",
+        )
+        return [function, *super().lines(facts)]
+
+
+def _one_thread(users_init: Callable[[int], object] | None, worker_id: int) -> None:
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(1)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
+    if users_init is not None:
+        users_init(worker_id)
+
+
+@dataclass(frozen=True)
+class Threads(Change):
+    count: int
+    code = "torch.set_num_threads({count})"
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        scene.undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(self.count)
+
+
+class AnomalyOff(Change):
+    code, computes = "torch.autograd.set_detect_anomaly(False)", False
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        was = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        scene.undo.callback(torch.set_anomaly_enabled, *was)
+        torch.set_anomaly_enabled(False)
+        scene.disable(torch, "set_anomaly_enabled")
+
+    def lines(self, facts: Facts) -> list[Line]:
+        if facts.framework == "lightning":
+            return [Line("detect_anomaly=False", "Trainer", "and remove any set_detect_anomaly")]
+        return [Line(str(self), where="in place of the line that switches it on")]
+
+
+class _Removal(Change):
+    computes = False
+
+    def lines(self, facts: Facts) -> list[Line]:
+        return [Line(str(self))]
+
+
+class NoCollect(_Removal):
+    code, caution = "# remove gc.collect()", "memory held in cycles is then freed later"
+
+    def after_first_step(self, scene: Scene) -> None:
+        scene.disable(gc, "collect", result=0)
+
+
+class NoTracemalloc(_Removal):
+    code, needs_restart = "# remove tracemalloc.start()", True
+
+    def after_first_step(self, scene: Scene) -> None:
+        tracemalloc.stop()
+        scene.disable(tracemalloc, "start")
+
+
+class NoProfiler(_Removal):
+    code, needs_restart = "# remove torch's profiler", True
+
+    def at_start(self, scene: Scene) -> None:
+        import torch
+
+        for method in ("start", "step", "stop"):
+            scene.disable(torch.profiler.profile, method)
+        for method in ("__enter__", "__exit__"):
+            scene.disable(torch.autograd.profiler.profile, method)
+
+
+@dataclass(frozen=True)
+class Unset(_Removal):
+    variable: str
+    code, needs_restart = "# unset {variable}", True
+
+    @property
+    def slot(self) -> str:
+        return self.variable
+
+    def at_start(self, scene: Scene) -> None:
+        def keep_unset(putenv: Any, name: Any, value: Any) -> None:
+            if os.fsdecode(name) != self.variable:
+                putenv(name, value)
+
+        os.environ.pop(self.variable, None)
+        scene.intercept(os, "putenv", keep_unset)
+
+
+class QuietCollector(Change):
+    code, computes = f"gc.freeze(); gc.set_threshold({_GC_THRESHOLD:_})", False
+
+    def on_loader(self, loader: Any, scene: Scene) -> None:
+        self.after_first_step(scene)  # already now, so that forked workers inherit it
+
+    def after_first_step(self, scene: Scene) -> None:
+        if gc.get_freeze_count() < _ALREADY_FROZEN:  # else unfreezing would undo the user's too
+            scene.undo.callback(gc.unfreeze)
+            gc.freeze()
+        scene.undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_GC_THRESHOLD)
+
+    def lines(self, facts: Facts) -> list[Line]:
+        return [Line(f"import gc; {self}", where="just before the loop")]
+
+
+@dataclass(frozen=True)
+class OptimizerKernel(Change):
+    option: str  # "fused" or "foreach"
+    code = "{option}=True"
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        is_fused = self.option == "fused"
+        for optimizer in scene.optimizers_with(self.option):
+            for group in optimizer.param_groups:
+                group.update({name: None for name in ("fused", "foreach") if name in group})
+                group[self.option] = True
+            if is_fused:  # what its constructor and first step would have done
+                scene.set(optimizer, "_step_supports_amp_scaling", True)
+                for parameter, state in optimizer.state.items():
+                    if torch.is_tensor(state.get("step")) and "sum" not in state:  # not Adagrad's
+                        state["step"] = state["step"].to(parameter.device, torch.float32)
+
+    def lines(self, facts: Facts) -> list[Line]:
+        if facts.framework == "transformers" and str(facts.optimizer).endswith("AdamW"):
+            where = "or fused=True, if you make the optimizer yourself"
+            return [Line('optim="adamw_torch_fused"', _TRAINING_ARGUMENTS, where)]
+        return [Line(str(self), facts.optimizer)]
+
+
+class ChannelsLast(Change):
+    code, redraws = "memory_format=torch.channels_last", True
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        for model in scene.models:
+            model.to(memory_format=torch.channels_last)
+        for optimizer in scene.optimizers:  # its state would have been made in the same format
+            for parameter, state in optimizer.state.items():
+                for name, value in state.items():
+                    if torch.is_tensor(value) and value.dim() and value.shape == parameter.shape:
+                        state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+    def lines(self, facts: Facts) -> list[Line]:
+        return [Line(f"{name}.to({self})", where="once it is built") for name in facts.models]
+
+
+class Compile(Change):
+    code, redraws, warms_up_slowly = "model.compile()", True, True
+
+    def after_first_step(self, scene: Scene) -> None:
+        for model in scene.models:
+            scene.compile(model)
+
+    def lines(self, facts: Facts) -> list[Line]:
+        if facts.framework == "transformers":
+            return [Line("torch_compile=True", _TRAINING_ARGUMENTS)]
+        return [Line(f"{name}.compile()", where="once it is built") for name in facts.models]
+
+
+@dataclass(frozen=True)
+class Autocast(Change):
+    device: str
+    code = 'torch.autocast("{device}", dtype=torch.bfloat16)'
+    at_best, redraws = PRECISION, True
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        if scene.clips_fused_gradients():
+            raise RuntimeError("Lightning can't clip gradients with this and a fused optimizer")
+        scene.surround_forward(lambda: torch.autocast(self.device, dtype=torch.bfloat16))
+
+    def lines(self, facts: Facts) -> list[Line]:
+        by_framework = {
+            "lightning": Line('precision="bf16-mixed"', "Trainer"),
+            "transformers": Line("bf16=True", _TRAINING_ARGUMENTS),
+            "fastai": Line("learn.to_bf16()"),
+        }
+        plain = Line(f"with {self}:", where="round the forward pass and the loss")
+        return [by_framework.get(facts.framework or "", plain)]
+
+
+class TensorFloat32(Change):
+    code, at_best = "torch.backends.cuda.matmul.allow_tf32 = True", PRECISION
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        matmul = torch.backends.cuda.matmul
+        if hasattr(matmul, "fp32_precision"):  # newer torch keeps this too, and sets both at once
+            scene.undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        scene.undo.callback(setattr, matmul, "allow_tf32", False)
+        matmul.allow_tf32 = True
+
+
+class CudnnAutotuner(Change):
+    code, warms_up_slowly = "torch.backends.cudnn.benchmark = True", True
+    at_best, caution = ROUNDING, "it may choose other kernels in each run"
+
+    def after_first_step(self, scene: Scene) -> None:
+        import torch
+
+        scene.undo.callback(setattr, torch.backends.cudnn, "benchmark", False)
+        torch.backends.cudnn.benchmark = True
+
+
+def in_order(changes: frozenset[Change]) -> list[Change]:
+    """As they are defined here, which is the order to make them in and to list them in."""
+    kinds = [value for value in globals().values() if isinstance(value, type)]
+    return sorted(changes, key=lambda change: (kinds.index(type(change)), str(change)))

@@ -1,0 +1,168 @@
+"""Describe a job from inside its first step."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from timepatch._capture import torch_internals
+from timepatch._capture.runtime import environment
+from timepatch._capture.user_code import is_users_file
+from timepatch._tune.plan import Facts, LoaderInfo
+from timepatch._tune.scene import Scene
+
+# The module of each framework's loop.
+_LOOPS = {
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+    "transformers.trainer": "transformers",
+    "fastai.learner": "fastai",
+}
+_SPLIT_THEIR_STREAMS = {"datasets", "litdata", "streaming", "webdataset"}
+_MOST_MODELS = 4  # more are the layers of a model whose `forward` is called directly
+_AMPERE = 8  # the first CUDA cards with TF32 and bfloat16
+
+
+def running_framework() -> tuple[str | None, Any]:
+    """Its name, and the object that runs the loop."""
+    for frame in _frames():
+        if name := _LOOPS.get(frame.f_globals.get("__name__", "")):
+            return name, frame.f_locals.get("self")
+    return None, None
+
+
+def name_of(model: Any) -> str:
+    """What the user's running code calls this module."""
+    for frame in reversed([one for one in _frames() if is_users_file(one.f_code.co_filename)]):
+        named = [(name, value) for name, value in frame.f_locals.items() if name[0] != "_"]
+        for name, value in named:
+            if value is model:
+                return name
+        for name, value in named:
+            is_module = issubclass(type(value), torch.nn.Module)
+            held = value.named_children() if is_module else _model_of(value)
+            for attribute, part in held:
+                if part is model:
+                    return f"{name}[{attribute}]" if attribute.isdigit() else f"{name}.{attribute}"
+    return "model"
+
+
+def _model_of(holder: Any) -> list[tuple[str, Any]]:
+    return [("model", inspect.getattr_static(holder, "model", None))]
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def settings_of(loader: Any) -> Any:
+    """The object whose attributes torch's iterator reads."""
+    return loader if isinstance(loader, DataLoader) else loader.fake_l
+
+
+def key_of(loader: Any) -> tuple[object, ...]:
+    return type(loader.dataset).__name__, _length(loader)
+
+
+def describe_loader(loader: Any) -> LoaderInfo:
+    settings, is_fastai = settings_of(loader), not isinstance(loader, DataLoader)
+    is_stream = not loader.indexed if is_fastai else isinstance(loader.dataset, IterableDataset)
+    return LoaderInfo(
+        key=key_of(loader),
+        workers=settings.num_workers,
+        prefetch=settings.prefetch_factor,
+        batches=_length(loader),
+        is_persistent=settings.persistent_workers,
+        is_pinned=settings.pin_memory,
+        is_fastai=is_fastai,
+        is_stream=is_stream,
+        can_split=not is_stream or settings.num_workers > 1 or _knows_workers(loader.dataset),
+        has_worker_init=settings.worker_init_fn is not None,
+    )
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _knows_workers(stream: Any) -> bool:
+    """Whether it asks which worker it is in. One that doesn't gives each the same data."""
+    classes = [cls for cls in type(stream).__mro__ if not cls.__module__.startswith("torch.")]
+    codes = [getattr(member, "__code__", None) for cls in classes for member in vars(cls).values()]
+    return any(cls.__module__.partition(".")[0] in _SPLIT_THEIR_STREAMS for cls in classes) or any(
+        "get_worker_info" in code.co_names for code in codes if code is not None
+    )
+
+
+def describe(
+    scene: Scene, names: list[str], loader: LoaderInfo | None, *, uses_autocast: bool
+) -> Facts:
+    framework, _ = running_framework()
+    modules = [module for model in scene.models for module in model.modules()]
+    compilers = (torch_internals.is_compiled, torch_internals.compiled_original)
+    is_compiled = any(check(module) is not None for module in modules for check in compilers)
+    convolves = any(isinstance(module, torch.nn.Conv2d) for module in modules)
+    is_narrow = uses_autocast or any(p.element_size() < 4 for p in scene.parameters())
+    is_ampere = scene.device == "cuda" and torch.cuda.get_device_capability()[0] >= _AMPERE
+    uses_tf32 = is_ampere and _uses_tf32()
+    kernels = [p for module in modules for p in module.parameters(recurse=False) if p.dim() == 4]
+    can_wrap = 0 < len(scene.models) <= _MOST_MODELS
+    has_bfloat16 = is_ampere or (scene.device in ("cpu", "xpu") and framework != "fastai")
+    possible = {
+        "fused": _is_off(scene, "fused"),
+        "foreach": _is_off(scene, "foreach") and framework != "transformers",
+        "channels_last": can_wrap and convolves and not all(map(_is_channels_last, kernels)),
+        "compile": can_wrap and not is_compiled,
+        "autocast": can_wrap and has_bfloat16 and not is_narrow,
+        "tf32": is_ampere and not uses_tf32 and not is_narrow,
+        "autotuner": scene.device == "cuda"
+        and convolves
+        and not (torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic),
+    }
+    kind = next((type(one) for one in scene.optimizers_with("foreach")), None)
+    is_torchs = kind is not None and getattr(torch.optim, kind.__name__, None) is kind
+    return Facts(
+        device=scene.device,
+        cores=math.ceil(environment._cores()["usable"] or 1),
+        threads=torch.get_num_threads(),
+        world_size=environment.rank_and_world_size()[1],
+        framework=framework,
+        loader=loader,
+        models=tuple(dict.fromkeys(names)),
+        optimizer=kind and ("torch.optim." if is_torchs else "") + kind.__name__,
+        possible=frozenset(name for name, is_possible in possible.items() if is_possible),
+        is_compiled=is_compiled,
+        # cuDNN convolves in TF32 unless it is told not to.
+        is_coarse=is_narrow or uses_tf32 or (is_ampere and convolves),
+        uses_opencv="cv2" in sys.modules,
+    )
+
+
+def _is_off(scene: Scene, option: str) -> bool:
+    groups = [group for one in scene.optimizers_with(option) for group in one.param_groups]
+    by_default = option == "foreach" and scene.device != "cpu"
+    return any(
+        not group.get("fused") and not (by_default if group[option] is None else group[option])
+        for group in groups
+    )
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    newer = getattr(matmul, "fp32_precision", None)  # once it is set, the older name may raise
+    return bool(matmul.allow_tf32 if newer is None else newer == "tf32")

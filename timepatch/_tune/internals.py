@@ -1,0 +1,71 @@
+"""The private names of torch that trials rely on."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+
+from timepatch._faults import contained
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+COMPILED_CALL = "_compiled_call_impl"  # `Module.__call__` runs this instead, where it is set
+
+
+def call_of(module: Any) -> Any:
+    return getattr(module, COMPILED_CALL, None) or module._call_impl
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def is_fused(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+@contextlib.contextmanager
+def compiler_restored() -> Iterator[None]:
+    """Forget what is compiled inside the block, and end the compiler's processes if it began them.
+
+    What is left would count towards torch's limit on recompiling the user's own functions.
+    """
+    before, had_workers = _compiled_code(), bool(_compile_pools())
+    try:
+        yield
+    finally:
+        with contained("reset the compiler"):
+            grown = [code for code, n in _compiled_code().items() if n != before.get(code)]
+            if grown and not before:
+                torch.compiler.reset()
+            else:
+                for code in grown:
+                    torch._dynamo.reset_code(code)
+            if _compile_pools() and not had_workers:
+                sys.modules["torch._inductor.async_compile"].shutdown_compile_workers()
+
+
+def forget_unfinished_kernels() -> None:
+    """A build that was cut short stays in the compiler's memory as a failure."""
+    utils = sys.modules.get("torch._inductor.utils")
+    clear = getattr(utils, "clear_caches", None) or getattr(utils, "clear_inductor_caches", None)
+    if clear is not None:
+        clear()
+
+
+def _compiled_code() -> dict[Any, int]:
+    """Each code object that the compiler has been given, and how many versions it keeps."""
+    given = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    versions = getattr(frames, "_debug_get_cache_entry_list", lambda code: ())
+    codes = (reference() for reference in getattr(given, "seen", ()))
+    return {code: len(versions(code)) for code in codes if code is not None}
+
+
+def _compile_pools() -> Any:
+    return getattr(sys.modules.get("torch._inductor.async_compile"), "_pool_set", None)

@@ -1,0 +1,283 @@
+"""Choose what to try next, and decide what to keep.
+
+Each promising change is first tried alone. From the best, the search climbs by one change at a
+time, or by several that may only pay together. What was chosen for looking fastest looks faster
+than it is, so nothing is claimed but from a last measurement that chose nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from timepatch._timings import Timings
+from timepatch._tune import changes
+from timepatch._tune.bench import Bench, OutOfTime
+from timepatch._tune.changes import LEVELS, Change, Compile, Threads, Workers
+from timepatch._tune.offers import WORTH_A_TRIAL, offers
+from timepatch._tune.plan import UNCHANGED, Config, Job
+from timepatch._tune.samples import Samples, Speedup
+from timepatch._tune.trials import Trials, summarise
+
+_WORTH_A_LINE = 1.04  # a smaller speed-up is not worth changing the code for
+_SURELY_FASTER = 1.01  # where the last measurement's interval must begin
+_CLEAR_AT_ONCE = 1.25  # a speed-up whose interval begins here needs no second round
+_HARMFUL = 0.8  # a change of the computing that is this slow alone is not tried in company
+_STALE = 2  # runs since the other side of a comparison was measured
+_MOST_ROUNDS = 4
+_LAST_ROUNDS, _ENOUGH_ROUNDS, _NARROW = 12, 6, 1.08  # it stops early once high / low is under this
+_SHARE_FOR_SINGLES = 0.5  # of the time to search in
+_TO_COMPILE = 12.0  # seconds; with less there is no hope
+_LESS_EACH_TIME = 0.4  # a change's promise, after it has not helped
+
+
+def check(seconds: object, allow: object) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"seconds must be a number, not {seconds!r}")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"seconds must be above 0 and finite, not {seconds}")
+    if allow not in LEVELS:
+        raise ValueError(f"allow must be one of {', '.join(map(repr, LEVELS))}, not {allow!r}")
+
+
+class Search:
+    """One search of one job. `run` gives what it has on Ctrl-C."""
+
+    def __init__(
+        self,
+        job: Job,
+        seconds: float,
+        allow: str,
+        show: Callable[[str], None] = lambda text: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._job, self._allow = job, allow
+        self._bench = Bench(job, seconds, show, clock)
+        self._baseline: Timings | None = None
+        self._offers: dict[Change, float] = {}
+        self._untried: dict[Change, str] = {}  # with the reason, where that is not time
+        self._compared: set[tuple[Config, Config]] = set()
+        self._setbacks = Counter[Change]()
+        self._last = Samples()
+
+    def run(self) -> Trials:
+        bench, interrupted = self._bench, False
+        try:
+            self._survey()
+            stages = (self._singles, self._climb, self._prune, self._compile, self._look_again)
+            for stage in (*stages, self._measure_again):
+                with contextlib.suppress(OutOfTime):
+                    stage()
+        except KeyboardInterrupt:
+            interrupted = True
+        wanted = (one for one, promise in self._offers.items() if promise >= WORTH_A_TRIAL)
+        untried = {one: "" for one in wanted if self._with(bench.best, one) != bench.best}
+        claim = self._claim()
+        return summarise(
+            bench,
+            self._baseline,
+            allow=self._allow,
+            last=self._last,
+            claim=claim,
+            holds=claim is not None and _holds(claim),
+            untried=untried | self._untried,
+            interrupted=interrupted,
+        )
+
+    def _survey(self) -> None:
+        bench = self._bench
+        _, self._baseline = bench.survey()
+        with contextlib.suppress(OutOfTime):
+            bench.measure(UNCHANGED, UNCHANGED)
+        if UNCHANGED not in bench.first:
+            return
+        for change, promise in offers(bench.first[UNCHANGED], bench.facts, self._baseline).items():
+            if change.needs_restart and not self._job.restarts:
+                self._untried[change] = "only `timepatch tune` can try it"
+            else:  # what may not be chosen is still worth knowing, but last
+                is_allowed = LEVELS.index(change.at_best) <= LEVELS.index(self._allow)
+                self._offers[change] = promise if is_allowed else min(promise, WORTH_A_TRIAL)
+
+    def _singles(self) -> None:
+        bench = self._bench
+        until = (1 - _SHARE_FOR_SINGLES) * bench.spare()
+        hopefuls = []
+        for change in sorted(self._offers, key=lambda one: -self._offers[one]):
+            alone = self._with(UNCHANGED, change)
+            if alone and self._offers[change] >= WORTH_A_TRIAL and change != Compile():
+                if bench.spare() < until:
+                    break
+                if self._is_usable(alone, UNCHANGED):
+                    hopefuls.append(alone)
+                    # So that enough time is kept back, and Ctrl-C has something to show.
+                    bench.best = max(hopefuls, key=self._gain)
+                    if self._gain(bench.best) < _WORTH_A_LINE:
+                        bench.best = UNCHANGED
+        for alone in sorted(hopefuls, key=self._gain, reverse=True):
+            if self._beats(alone, UNCHANGED):
+                bench.best = alone
+                return
+        bench.best = UNCHANGED
+
+    def _climb(self, least_rounds: int = 1) -> None:
+        bench = self._bench
+        while moves := [move for move in self._moves() if (move[1], bench.best) not in self._compared]:
+            _, config = max(moves, key=lambda move: move[0])
+            self._compared.add((config, bench.best))
+            if self._beats(config, bench.best, least_rounds):
+                is_several, bench.best = len(config - bench.best) > 1, config
+                if is_several:
+                    self._prune()
+            else:
+                self._setbacks.update(config - bench.best)
+
+    def _look_again(self) -> None:
+        """With time to spare, one unlucky run should not have ruled a change out."""
+        self._compared.clear()
+        self._climb(least_rounds=2)
+
+    def _moves(self) -> Iterator[tuple[float, Config]]:
+        """The configurations next to the best, each with its promise."""
+        best = self._bench.best
+        promises = {change: self._promise(change) for change in self._offers}
+        hopes = {one: promise for one, promise in promises.items() if promise >= WORTH_A_TRIAL}
+        moves = [(promise, [change]) for change, promise in hopes.items()]
+        # Workers can lose to the loop's threads, to their own, or to being started every epoch.
+        for change in [one for one in hopes if isinstance(one, Workers) and one.count]:
+            for partner in self._offers:
+                if self._may_help(partner) and (partner.needs_workers or self._frees_cores(partner)):
+                    moves.append((hopes[change] * _LESS_EACH_TIME**2, [change, partner]))
+        # Where the loader and the loop are equally slow, neither's changes show alone.
+        together = sorted((one for one in hopes if not isinstance(one, Threads)), key=hopes.__getitem__)
+        moves.append((WORTH_A_TRIAL, together))
+        for promise, added in moves:
+            config = self._with(best, *added)
+            if config != best and config not in self._bench.failures:
+                yield promise * _LESS_EACH_TIME ** sum(self._setbacks[one] for one in added), config
+
+    def _promise(self, change: Change) -> float:
+        """Of adding it to the best configuration, whose own waits are known by now."""
+        bench, promise = self._bench, self._offers[change]
+        now, unchanged = bench.first[bench.best], bench.first[UNCHANGED]
+        if not self._may_help(change) or change in bench.best:
+            return 0.0
+        if isinstance(change, Workers):
+            counts = sorted(one.count for one in self._offers if isinstance(one, Workers))
+            workers = self._workers(bench.best)
+            more, fewer = [n for n in counts if n > workers], [n for n in counts if n < workers]
+            if change.count in more[:2]:
+                return now.waiting * (1.0 if change.count == more[0] else _LESS_EACH_TIME)
+            return max(now.starting, WORTH_A_TRIAL) if change.count in fewer[-1:] else 0.0
+        if change == changes.PersistentWorkers():
+            return now.starting
+        if change.needs_workers:
+            return now.waiting * _LESS_EACH_TIME**2
+        alone = frozenset([change])
+        if bench.samples.rounds(alone):
+            promise = max(promise, 1 - 1 / self._gain(alone))
+        # What acts on the loop matters more once the loop waits less.
+        return promise * max((1 - now.waiting) / max(1 - unchanged.waiting, WORTH_A_TRIAL), 1.0)
+
+    def _may_help(self, change: Change) -> bool:
+        bench, alone = self._bench, frozenset([change])
+        if change == Compile() or alone in bench.failures:
+            return False
+        if alone not in bench.first:
+            return LEVELS.index(change.at_best) <= LEVELS.index(self._allow)
+        depends_on_others = change.of_loader or isinstance(change, Threads)
+        is_allowed = bench.results(alone).is_within(self._allow)
+        return is_allowed and (depends_on_others or self._gain(alone) > _HARMFUL)
+
+    def _frees_cores(self, change: Change) -> bool:
+        return isinstance(change, Threads) and change.count < self._bench.facts.threads
+
+    def _prune(self) -> None:
+        """Drop each change that the others are as fast without."""
+        bench = self._bench
+        for change in changes.in_order(bench.best)[::-1]:
+            rest = self._with(bench.best - {change})
+            if change not in bench.best or not rest or not self._is_usable(rest, bench.best):
+                continue
+            if not self._beats(bench.best, rest, least_rounds=2, in_doubt=True):
+                self._compared.add((bench.best, rest))
+                bench.best = rest
+
+    def _compile(self) -> None:
+        """Last, and on top of the rest, since it may use up all the time."""
+        bench = self._bench
+        if Compile() in self._offers and bench.spare() >= _TO_COMPILE:
+            config = self._with(bench.best, Compile())
+            if self._beats(config, bench.best):
+                bench.best = config
+
+    def _measure_again(self) -> None:
+        bench = self._bench
+        pair = [UNCHANGED, bench.best]
+        for done in range(_LAST_ROUNDS if bench.best else 0):
+            claim = self._claim()
+            is_clear = claim is not None and claim.high / claim.low < _NARROW
+            if (is_clear and done >= _ENOUGH_ROUNDS) or bench.left() < bench.round_cost(bench.best):
+                return
+            for config, other in (pair, pair[::-1]):
+                if not bench.measure(config, other, last=self._last):
+                    return
+            pair.reverse()
+
+    def _claim(self) -> Speedup | None:
+        best = self._bench.best
+        if not best or min(self._last.rounds(best), self._last.rounds(UNCHANGED)) < 2:
+            return None
+        return None if best in self._bench.failures else self._last.speedup(best, UNCHANGED)
+
+    def _beats(
+        self, new: Config, old: Config, least_rounds: int = 1, *, in_doubt: bool = False
+    ) -> bool:
+        """Measure both in turn until it is clear. `in_doubt` is for a gain that stays unclear."""
+        bench = self._bench
+        if not self._is_usable(new, old):
+            return False
+        while True:
+            gain = bench.samples.speedup(new, old)
+            if gain.low > _CLEAR_AT_ONCE or (gain.rounds > 1 and _holds(gain)):
+                return True
+            is_small = gain.value < math.sqrt(_WORTH_A_LINE) and gain.rounds >= least_rounds
+            if is_small or gain.high < _WORTH_A_LINE:
+                return False
+            if gain.rounds >= _MOST_ROUNDS:  # the last measurement will show if it was luck
+                return gain.value >= (_WORTH_A_LINE if in_doubt else _WORTH_A_LINE**2)
+            if not (bench.measure(old, new) and bench.measure(new, old)):
+                return old in bench.failures
+
+    def _is_usable(self, config: Config, like: Config) -> bool:
+        """Whether it runs, with results that are allowed. It is measured if it is new."""
+        bench = self._bench
+        if config not in bench.first:
+            if bench.samples.age(like) >= _STALE or bench.samples.rounds(UNCHANGED) < 2:
+                bench.measure(like, like)
+            loader = frozenset(change for change in config if change.of_loader)
+            if loader not in bench.first and loader != config:  # for the same batches
+                bench.measure(loader, like)
+            bench.measure(config, like)
+        return config not in bench.failures and bench.results(config).is_within(self._allow)
+
+    def _gain(self, config: Config) -> float:
+        return self._bench.samples.speedup(config, UNCHANGED).value
+
+    def _workers(self, config: Config) -> int:
+        loader = self._bench.facts.loader
+        counts = (change.count for change in config if isinstance(change, Workers))
+        return next(counts, loader.workers if loader else 0)
+
+    def _with(self, config: Config, *added: Change) -> Config:
+        """Each replaces its alternatives, and what needs workers goes if they do."""
+        config = frozenset({change.slot: change for change in (*config, *added)}.values())
+        has_workers = self._workers(config) > 0
+        return frozenset(change for change in config if has_workers or not change.needs_workers)
+
+
+def _holds(gain: Speedup) -> bool:
+    return gain.value >= _WORTH_A_LINE and gain.low >= _SURELY_FASTER

@@ -1,0 +1,192 @@
+"""What `tune` hands back."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import TYPE_CHECKING, NamedTuple
+
+from timepatch._analysis import units
+from timepatch._timings import Timings
+from timepatch._tune.bench import Bench, described
+from timepatch._tune.changes import Change, Line, in_order
+from timepatch._tune.plan import UNCHANGED, Config, Facts
+from timepatch._tune.results import Results
+from timepatch._tune.samples import Samples, Speedup
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WIDTH = 100
+_ONE_OFF = 1.0  # seconds; a shorter cost at the start is not worth a mention
+_HELPS = 1.1  # a speed-up that is worth pointing out, though it may not be chosen
+
+
+class Row(NamedTuple):
+    """One change that was tried."""
+
+    change: str
+    step_time: float = math.nan
+    speedup: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    results: str | None = None
+    chosen: bool = False
+    note: str = ""
+
+
+class Trials:
+    """The changes that `tune` tried. Printing it gives the lines to paste.
+
+    `speedup` is of the chosen changes together, measured again; it is 1 if none was chosen.
+    `baseline` is a recording of the unchanged job, or None if there was no time to make one.
+    """
+
+    def __init__(
+        self, rows: list[Row], speedup: float, baseline: Timings | None, conclusion: str
+    ) -> None:
+        self._rows, self._conclusion = rows, conclusion
+        self.speedup, self.baseline = speedup, baseline
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """A row per change tried, in the order they were tried."""
+        import pandas as pd
+
+        numbers = dict.fromkeys(("step_time", "speedup", "low", "high"), float)
+        return pd.DataFrame(self._rows, columns=Row._fields).astype({**numbers, "chosen": bool})
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [_table(self._rows), self._conclusion]))
+
+
+def summarise(
+    bench: Bench,
+    baseline: Timings | None,
+    *,
+    allow: str,
+    last: Samples,
+    claim: Speedup | None,
+    holds: bool,
+    untried: dict[Change, str],
+    interrupted: bool,
+) -> Trials:
+    """`claim` is from the `last` runs, and `holds` says whether it is beyond noise."""
+    tried = dict.fromkeys(change for config in bench.first for change in in_order(config))
+    chosen = bench.best if holds else UNCHANGED
+    rows = [_row(bench, change, chosen) for change in tried]
+    parts = ["Stopped by Ctrl-C."] if interrupted else []
+    if holds and claim is not None:
+        before, results = last.step_time(UNCHANGED), bench.results(chosen)
+        parts.append(
+            f"{units.times(claim.value)} faster ({_range(claim)}) when measured again: "
+            f"{units.seconds(before)} a step became {units.seconds(before / claim.value)}. "
+            f"Results: {results.level}{f' ({results.note})' if results.note else ''}."
+        )
+        parts += [f"It {cost}." for cost in _one_off(bench, chosen, UNCHANGED)]
+        parts.append("Paste:")
+    elif claim is not None:
+        parts.append(
+            f"Nothing helped for sure: {described(bench.best)} looked faster, but gave "
+            f"{_range(claim)} when measured again."
+        )
+    elif bench.best and bench.best not in bench.failures:
+        parts.append(f"Nothing is chosen: {described(bench.best)} looked best, but was not")
+        parts.append("measured again." if interrupted else "measured again. Allow more seconds.")
+    elif rows:
+        usual = units.seconds(bench.samples.step_time(UNCHANGED))
+        parts.append(f"Nothing helped{' so far' if interrupted else ''}: a step takes {usual}.")
+    elif not interrupted:
+        has_run = UNCHANGED in bench.first and not untried
+        parts.append("There was nothing to try." if has_run else "No trial fitted in the time.")
+    paragraphs = [_wrapped(" ".join(parts)), _to_paste(chosen, bench.facts)]
+    paragraphs.append("\n".join(map(_wrapped, _remarks(rows, allow, untried, set(tried)))))
+    conclusion = "\n\n".join(filter(None, paragraphs))
+    return Trials(rows, claim.value if holds and claim else 1.0, baseline, conclusion)
+
+
+def _row(bench: Bench, change: Change, chosen: Config) -> Row:
+    """From its trial alone; or, if it had none, from the least company that it was tried in."""
+    samples = bench.samples
+
+    def rest_of(config: Config) -> Config:
+        return config - {change} if samples.rounds(config - {change}) else UNCHANGED
+
+    configs = [config for config in bench.first if change in config]
+    config = min(configs, key=lambda one: (len(one - rest_of(one)), len(one)))
+    rest, notes = rest_of(config), []
+    if others := config - {change}:
+        notes.append(f"{'on top of' if rest else 'together with'} {described(others)}")
+    if config in bench.failures:
+        notes.insert(0, bench.failures[config])
+        return Row(str(change), chosen=change in chosen, note="; ".join(notes))
+    gain, results = samples.speedup(config, rest), bench.results(config, rest)
+    if change in chosen and config != chosen and rest_of(chosen):
+        notes.append(f"adds {units.times(samples.speedup(chosen, rest_of(chosen)).value)}")
+        notes[-1] += " to the others"
+    notes += [*_one_off(bench, config, rest), results.note]
+    step_time, note = samples.step_time(config), "; ".join(filter(None, notes))
+    return Row(str(change), step_time, *gain[:3], results.level, change in chosen, note)
+
+
+def _one_off(bench: Bench, config: Config, rest: Config) -> list[str]:
+    """What the changes cost once, and when that is paid back."""
+    cost = 0.0
+    for change in config - rest:
+        if change.warms_up_slowly:  # its first trial is the one that paid
+            cost += next(found.warm_up for one, found in bench.first.items() if change in one)
+    if cost < _ONE_OFF:
+        return []
+    saved = bench.samples.step_time(rest) * (1 - 1 / bench.samples.speedup(config, rest).value)
+    when = f"paid back at step {math.ceil(cost / saved):,}" if saved > 0 else "never paid back"
+    return [f"costs {units.seconds(cost)} at the start, {when}"]
+
+
+def _remarks(
+    rows: list[Row], allow: str, untried: dict[Change, str], tried: set[Change]
+) -> list[str]:
+    remarks = [
+        f"{row.change} gave {units.times(row.speedup)}, and can be chosen if {row.results!r} is "
+        "allowed."
+        for row in rows
+        if row.low > _HELPS and row.results and not Results(row.results).is_within(allow)
+    ]
+    left = {change: why for change, why in untried.items() if change not in tried}
+    if for_time := [str(change) for change, why in left.items() if not why]:
+        remarks.append(f"Not tried, for lack of time: {', '.join(for_time)}.")
+    return remarks + [f"Not tried: {change} ({why})." for change, why in left.items() if why]
+
+
+def _to_paste(chosen: Config, facts: Facts) -> str:
+    merged: dict[object, Line] = {}
+    for line in (line for change in in_order(chosen) for line in change.lines(facts)):
+        if earlier := merged.get(line.call):
+            line = Line(f"{earlier.code}, {line.code}", line.call, earlier.where or line.where)
+        merged[line.call or line.code] = line
+    texts = []
+    for line in sorted(merged.values(), key=lambda line: not line.code.startswith("def ")):
+        first, *more = (f"{line.call}(..., {line.code})" if line.call else line.code).split("\n")
+        texts += [f"{first}  # {line.where}" if line.where else first, *more]
+    return textwrap.indent("\n".join(texts), "    ")
+
+
+def _table(rows: list[Row]) -> str:
+    cells = [("", "change", "step", "speed-up", "results")]
+    for row in rows:
+        is_timed = not math.isnan(row.speedup)
+        step = units.seconds(row.step_time) if is_timed else "-"
+        gain = f"{row.speedup:.2f}x ({_range(row)})" if is_timed else "-"
+        cells.append(("*" if row.chosen else " ", row.change, step, gain, row.results or "-"))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for line, note in zip(cells, ["", *(row.note for row in rows)], strict=True):
+        lines.append("  ".join(map(str.ljust, line, widths)).rstrip())
+        lines += textwrap.wrap(note, _WIDTH, initial_indent=" " * 7, subsequent_indent=" " * 7)
+    return "\n".join(lines) if rows else ""
+
+
+def _range(gain: Speedup | Row) -> str:
+    return f"{gain.low:.2f} to {gain.high:.2f}"
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False)
