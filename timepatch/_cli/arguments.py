@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from timepatch._cli.terminal import COULD_NOT_RUN, show
+from timepatch._tune.changes import LEVELS
 from timepatch._version import __version__
 
 
@@ -56,6 +57,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _describe_monitor(monitor)
     watch = command("watch", "show a monitored run as it goes")
     watch.add_argument("folder", metavar="FOLDER", help="as given to monitor; it may come later")
+    tune = command(
+        "tune",
+        "try changes on an unedited script, and print those that make it faster",
+        "timepatch tune [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+    )
+    _describe_tune(tune)
     _describe_report(command("report", "print the report of a saved run, or of its ranks merged"))
     _describe_compare(command("compare", "name what changed between two saved runs"))
 
@@ -109,6 +116,18 @@ def _describe_program(parser: argparse.ArgumentParser) -> None:
         metavar="SCRIPT ARGS",
         help="everything after the script's name goes to the script",
     )
+
+
+def _describe_tune(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seconds", type=_seconds, default=60.0, metavar="N", help="how long it may take (60)")
+    add(
+        "--allow",
+        choices=LEVELS,
+        default="rounding",
+        help="the most that a chosen change may do to the results (rounding)",
+    )
+    _describe_program(parser)
 
 
 def _describe_report(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ _WINDOW_SHARE, _WINDOWS = 0.008, (0.1, 1.0)  # of the time limit, and at least a
 _SURVEY_SHARE = 0.9  # of the time limit
 # A run is cut short after this many times what a like one took, and so many seconds more.
 _PATIENCE, _SLACK, _SLACK_TO_WARM_UP = 3, 3.0, 15.0
-_RESERVED_ROUNDS, _MOST_RESERVED = 4, 0.5  # for the last measurement; the share is of the limit
+_RESERVED_ROUNDS, _MOST_RESERVED = 4, 0.45  # for the last measurement; of what the survey leaves
 LAST_WINDOW = 1.5  # times the others
 
 
@@ -36,7 +36,7 @@ class Bench:
         self._most_steps: int | None = None
         self._costs: dict[Config, float] = {}  # seconds that its last run took
         self._repeats: bool | None = None  # whether two runs of the unchanged job agree
-        self._runs = 0
+        self._runs, self._after_survey = 0, seconds
         self.facts = Facts()
         self.best = UNCHANGED
         self.samples = Samples()
@@ -48,8 +48,8 @@ class Bench:
 
     def spare(self) -> float:
         """What is left for searching."""
-        reserved = _RESERVED_ROUNDS * self.round_cost(self.best)
-        return self.left() - min(reserved, _MOST_RESERVED * self._seconds)
+        reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if self.best else 2)
+        return self.left() - min(reserved, _MOST_RESERVED * self._after_survey)
 
     def round_cost(self, config: Config) -> float:
         longer = 2 * (LAST_WINDOW - 1) * self._window
@@ -63,7 +63,7 @@ class Bench:
             raise CannotTune(found.failure)
         if found.facts.world_size > 1:
             raise CannotTune("it is distributed; tune it as one process")
-        self.facts = found.facts
+        self.facts, self._after_survey = found.facts, self.left()
         self._most_steps = found.steps if found.met_the_end else None
         return found, recording
 

@@ -108,7 +108,7 @@ def _knows_workers(stream: Any) -> bool:
 def describe(
     scene: Scene, names: list[str], loader: LoaderInfo | None, *, uses_autocast: bool
 ) -> Facts:
-    framework, _ = running_framework()
+    framework = scene.framework
     modules = [module for model in scene.models for module in model.modules()]
     compilers = (torch_internals.is_compiled, torch_internals.compiled_original)
     is_compiled = any(check(module) is not None for module in modules for check in compilers)
@@ -140,7 +140,7 @@ def describe(
         framework=framework,
         loader=loader,
         models=tuple(dict.fromkeys(names)),
-        optimizer=kind and ("torch.optim." if is_torchs else "") + kind.__name__,
+        optimizer=f"{'torch.optim.' if is_torchs else ''}{kind.__name__}" if kind else None,
         possible=frozenset(name for name, is_possible in possible.items() if is_possible),
         is_compiled=is_compiled,
         # cuDNN convolves in TF32 unless it is told not to.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._compile import _disable_dynamo
 
 from timepatch._faults import contained
 
@@ -22,7 +23,8 @@ def call_of(module: Any) -> Any:
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return cast(Function, torch._disable_dynamo(function))
+    # torch keeps its own version on the callable, which a method does not allow.
+    return cast(Function, _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs)))
 
 
 def is_fused(optimizer: Any) -> bool:
@@ -45,7 +47,7 @@ def compiler_restored() -> Iterator[None]:
                 torch.compiler.reset()
             else:
                 for code in grown:
-                    torch._dynamo.reset_code(code)
+                    sys.modules["torch._dynamo"].reset_code(code)
             if _compile_pools() and not had_workers:
                 sys.modules["torch._inductor.async_compile"].shutdown_compile_workers()
 

@@ -7,6 +7,7 @@ recording's findings and predictions, or from the stage that the change acts on.
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import TYPE_CHECKING, Any
 
 from timepatch._faults import contained
@@ -21,6 +22,7 @@ WORTH_A_TRIAL = 0.02
 _USUAL_WORKERS = (0, 1, 2, 4, 8, 16)  # those that wait for I/O need no core, but each needs memory
 _LEAST_BATCHES_EACH = 2  # a worker with fewer in an epoch has nothing to load ahead
 _NEAR_THE_BEST = 1.05  # times the best predicted step: not worth more processes
+_STARTING_A_WORKER = 0.04  # seconds in each epoch, which predictions leave out
 _LONG_SHOT = 0.03  # the promise of a cheap trial that nothing speaks for
 _UNMEASURED = 0.3  # that of a finding which gives no saving
 _OPTIMIZER_SHARE = 0.2  # of the computing, where there is no recording
@@ -108,7 +110,7 @@ def _of_loader(
         found[changes.Workers(0)] = max(first.starting, _LONG_SHOT)
     more = [count for count in counts if count > loader.workers]
     if more and first.waiting >= WORTH_A_TRIAL:
-        found[changes.Workers(_best_predicted(more, facts, baseline))] = first.waiting
+        found[changes.Workers(_best_predicted(more, facts, loader, baseline))] = first.waiting
     if facts.device == "cuda" and not loader.is_pinned:
         found[changes.PinMemory()] = 2 * _LONG_SHOT
     if not loader.is_fastai:
@@ -120,9 +122,10 @@ def _of_loader(
     return found
 
 
-def _best_predicted(counts: list[int], facts: Facts, baseline: Timings | None) -> int:
+def _best_predicted(counts: list[int], facts: Facts, loader: LoaderInfo, baseline: Timings | None) -> int:
     with contextlib.suppress(ValueError):  # the recording has nothing to replay
         if baseline is not None:
-            times = {count: baseline.what_if(num_workers=count).step_time for count in counts}
+            starting = _STARTING_A_WORKER / (loader.batches or math.inf)
+            times = {n: baseline.what_if(num_workers=n).step_time + n * starting for n in counts}
             return next(n for n in counts if times[n] <= _NEAR_THE_BEST * min(times.values()))
     return min(counts, key=lambda count: abs(count - facts.cores))

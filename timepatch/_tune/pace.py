@@ -193,18 +193,20 @@ class Pace:
             if self._feed.workers and self._refill is None:  # the queue was not emptied
                 loading = self._first_wait / self._feed.workers * self._batches_per_step()
                 waited, mean = waited + max(loading - mean, 0.0), max(loading, mean)
-            starting = self._starting_an_epoch(waited, stopping)
+            starting = self._starting_an_epoch(mean, waited, stopping)
             mean, waited = mean + starting, waited + starting
         found.step_time, found.waiting, found.starting = mean, waited / mean, starting / mean
         return found
 
-    def _starting_an_epoch(self, waited: float, stopping: float) -> float:
-        """For each step. `waited` is what a step in the middle of an epoch waits."""
+    def _starting_an_epoch(self, step: float, waited: float, stopping: float) -> float:
+        """For each step. `step` and `waited` are of one in the middle of an epoch."""
         feed, per_step = self._feed, self._batches_per_step()
         if not feed.batches:
             return 0.0
         if feed.workers and feed.is_persistent:
-            first, stopping = self._first_wait if self._refill is None else self._refill, 0.0
+            # The first wait includes starting them, and a refill may have had a head start.
+            first = min(self._first_wait, feed.workers * step / per_step)
+            first, stopping = max(first, self._refill or 0.0), 0.0
         else:
             # Workers that are stopped in mid-epoch finish a batch first, which is not counted.
             first, stopping = self._launch + self._first_wait, min(stopping, self._launch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from typing import NamedTuple
@@ -77,7 +78,7 @@ class Samples:
         steps = [
             later[1] - earlier[1]
             for runs in self._logs.values()
-            for earlier, later in zip(runs, runs[1:], strict=False)
+            for earlier, later in itertools.pairwise(runs)
         ]
         if len(steps) < _OWN_SPREAD_FROM:
             return max([_UNKNOWN_SPREAD, *map(abs, steps)]), len(_T)

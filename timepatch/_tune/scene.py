@@ -21,6 +21,7 @@ class Scene:
         self.undo = contextlib.ExitStack()
         self.models: list[Any] = []  # the outermost modules with parameters that a step calls
         self.optimizers: list[Any] = []
+        self.framework: str | None = None
         self.trainer: Any = None  # the framework's object that runs the loop
         self._devices: list[torch.device] = []
         self._forward: list[AbstractContextManager[Any]] = []

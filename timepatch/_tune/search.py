@@ -32,6 +32,7 @@ _MOST_ROUNDS = 4
 _LAST_ROUNDS, _ENOUGH_ROUNDS, _NARROW = 12, 6, 1.08  # it stops early once high / low is under this
 _SHARE_FOR_SINGLES = 0.5  # of the time to search in
 _TO_COMPILE = 12.0  # seconds; with less there is no hope
+_LONGER_WAIT = 0.05  # of a step
 _LESS_EACH_TIME = 0.4  # a change's promise, after it has not helped
 
 
@@ -109,7 +110,7 @@ class Search:
         for change in sorted(self._offers, key=lambda one: -self._offers[one]):
             alone = self._with(UNCHANGED, change)
             if alone and self._offers[change] >= WORTH_A_TRIAL and change != Compile():
-                if bench.spare() < until:
+                if hopefuls and bench.spare() < until:
                     break
                 if self._is_usable(alone, UNCHANGED):
                     hopefuls.append(alone)
@@ -125,7 +126,9 @@ class Search:
 
     def _climb(self, least_rounds: int = 1) -> None:
         bench = self._bench
-        while moves := [move for move in self._moves() if (move[1], bench.best) not in self._compared]:
+        while moves := [
+            move for move in self._moves() if (move[1], bench.best) not in self._compared
+        ]:
             _, config = max(moves, key=lambda move: move[0])
             self._compared.add((config, bench.best))
             if self._beats(config, bench.best, least_rounds):
@@ -149,10 +152,19 @@ class Search:
         # Workers can lose to the loop's threads, to their own, or to being started every epoch.
         for change in [one for one in hopes if isinstance(one, Workers) and one.count]:
             for partner in self._offers:
-                if self._may_help(partner) and (partner.needs_workers or self._frees_cores(partner)):
+                if self._may_help(partner) and (
+                    partner.needs_workers or self._frees_cores(partner)
+                ):
                     moves.append((hopes[change] * _LESS_EACH_TIME**2, [change, partner]))
-        # Where the loader and the loop are equally slow, neither's changes show alone.
-        together = sorted((one for one in hopes if not isinstance(one, Threads)), key=hopes.__getitem__)
+        # Where the loader and the loop are equally slow, a faster loop only waits longer.
+        for config, found in self._bench.first.items():
+            longer = found.waiting - self._bench.first[best].waiting
+            if config > best and longer > _LONGER_WAIT and all(map(self._may_help, config - best)):
+                moves += [(longer, [*config, more]) for more in self._other_workers(config, 1)[:1]]
+        # Gains that are each too small to tell may add up.
+        together = sorted(
+            (one for one in hopes if not isinstance(one, Threads)), key=hopes.__getitem__
+        )
         moves.append((WORTH_A_TRIAL, together))
         for promise, added in moves:
             config = self._with(best, *added)
@@ -166,12 +178,10 @@ class Search:
         if not self._may_help(change) or change in bench.best:
             return 0.0
         if isinstance(change, Workers):
-            counts = sorted(one.count for one in self._offers if isinstance(one, Workers))
-            workers = self._workers(bench.best)
-            more, fewer = [n for n in counts if n > workers], [n for n in counts if n < workers]
-            if change.count in more[:2]:
-                return now.waiting * (1.0 if change.count == more[0] else _LESS_EACH_TIME)
-            return max(now.starting, WORTH_A_TRIAL) if change.count in fewer[-1:] else 0.0
+            more, fewer = self._other_workers(bench.best, 1), self._other_workers(bench.best, -1)
+            if change in more[:2]:
+                return now.waiting * _LESS_EACH_TIME ** more.index(change)
+            return max(now.starting, WORTH_A_TRIAL) if change in fewer[:1] else 0.0
         if change == changes.PersistentWorkers():
             return now.starting
         if change.needs_workers:
@@ -196,15 +206,27 @@ class Search:
         return isinstance(change, Threads) and change.count < self._bench.facts.threads
 
     def _prune(self) -> None:
-        """Drop each change that the others are as fast without."""
+        """Drop each change, and each worker, that the rest is as fast without."""
         bench = self._bench
         for change in changes.in_order(bench.best)[::-1]:
-            rest = self._with(bench.best - {change})
-            if change not in bench.best or not rest or not self._is_usable(rest, bench.best):
-                continue
-            if not self._beats(bench.best, rest, least_rounds=2, in_doubt=True):
-                self._compared.add((bench.best, rest))
-                bench.best = rest
+            if change in bench.best and not self._is_as_fast(self._with(bench.best - {change})):
+                fewer = self._other_workers(bench.best, -1) if isinstance(change, Workers) else []
+                for simpler in fewer:
+                    if simpler.count < self._workers(UNCHANGED):
+                        break
+                    if not self._is_as_fast(self._with(bench.best, simpler)):
+                        break
+
+    def _is_as_fast(self, simpler: Config) -> bool:
+        """If so, it becomes the best."""
+        bench = self._bench
+        if not simpler or not self._is_usable(simpler, bench.best):
+            return False
+        self._compared |= {(bench.best, simpler), (simpler, bench.best)}
+        if self._beats(bench.best, simpler, least_rounds=2, in_doubt=True):
+            return False
+        bench.best = simpler
+        return True
 
     def _compile(self) -> None:
         """Last, and on top of the rest, since it may use up all the time."""
@@ -256,12 +278,14 @@ class Search:
         """Whether it runs, with results that are allowed. It is measured if it is new."""
         bench = self._bench
         if config not in bench.first:
-            if bench.samples.age(like) >= _STALE or bench.samples.rounds(UNCHANGED) < 2:
+            if bench.samples.age(like) >= _STALE:
                 bench.measure(like, like)
             loader = frozenset(change for change in config if change.of_loader)
             if loader not in bench.first and loader != config:  # for the same batches
                 bench.measure(loader, like)
             bench.measure(config, like)
+            if bench.samples.rounds(UNCHANGED) < 2:  # which shows whether the job repeats itself
+                bench.measure(UNCHANGED, UNCHANGED)
         return config not in bench.failures and bench.results(config).is_within(self._allow)
 
     def _gain(self, config: Config) -> float:
@@ -271,6 +295,12 @@ class Search:
         loader = self._bench.facts.loader
         counts = (change.count for change in config if isinstance(change, Workers))
         return next(counts, loader.workers if loader else 0)
+
+    def _other_workers(self, config: Config, side: int) -> list[Workers]:
+        """The counts above its own, or with -1 those below; the nearest first."""
+        own, counts = self._workers(config), [o for o in self._offers if isinstance(o, Workers)]
+        beyond = [one for one in counts if side * (one.count - own) > 0]
+        return sorted(beyond, key=lambda one: side * one.count)
 
     def _with(self, config: Config, *added: Change) -> Config:
         """Each replaces its alternatives, and what needs workers goes if they do."""

@@ -15,7 +15,8 @@ from types import FrameType
 import psutil
 
 _AGAIN_AFTER = 0.25  # seconds, in case the block catches the exception and goes on
-_LONGEST_IMPORT = 5.0  # seconds
+# A module that is left half imported may never import again, and a fork holds others' locks.
+_DELICATE, _LONGEST_WAIT = ("_find_and_load", "_launch"), 5.0  # functions, and seconds
 _SHARED_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager")
 
 
@@ -25,13 +26,13 @@ class CutShort(BaseException):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raise `CutShort` in the block, as Ctrl-C would be raised. Only the main thread has signals."""
+    """Raise `CutShort` in the block, as Ctrl-C would be. Only the main thread has signals."""
     usual, main = signal.getsignal(signal.SIGINT), threading.main_thread()
     if threading.current_thread() is not main or usual is None:
         yield
         return
     due, over, rung = time.monotonic() + seconds, threading.Event(), threading.Event()
-    imports = _imports_under_way(sys._getframe())
+    already = _delicate_calls(sys._getframe())
 
     def ring() -> None:
         while not over.wait(max(due - time.monotonic(), _AGAIN_AFTER)):
@@ -49,9 +50,8 @@ def time_limit(seconds: float) -> Iterator[None]:
                 raise KeyboardInterrupt
             return
         rung.clear()
-        # A module that is left half imported may never import again.
-        is_importing = _imports_under_way(frame) > imports
-        if not over.is_set() and not (is_importing and time.monotonic() < due + _LONGEST_IMPORT):
+        must_wait = _delicate_calls(frame) > already and time.monotonic() < due + _LONGEST_WAIT
+        if not over.is_set() and not must_wait:
             raise CutShort
 
     bell = threading.Thread(target=ring, name="timepatch-time-limit", daemon=True)
@@ -68,9 +68,9 @@ def time_limit(seconds: float) -> Iterator[None]:
             signal.signal(signal.SIGINT, usual)
 
 
-def _imports_under_way(frame: FrameType | None) -> int:
+def _delicate_calls(frame: FrameType | None) -> int:
     frames = traceback.walk_stack(frame) if frame else ()
-    return sum(one.f_code.co_name == "_find_and_load" for one, _ in frames)
+    return sum(one.f_code.co_name in _DELICATE for one, _ in frames)
 
 
 def descendants() -> set[psutil.Process]:

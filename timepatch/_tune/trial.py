@@ -23,7 +23,6 @@ from timepatch._tune.plan import Facts, LoaderInfo, Measurement, Plan
 from timepatch._tune.scene import Scene
 
 
-
 class Trial:
     """Follows the job's loader, models and backward passes. Its owner says when a step ends.
 
@@ -97,7 +96,6 @@ class Trial:
         with self.pace.paused(), uninterrupted():
             if self._calls:
                 self._calls.undo()
-            _, self.scene.trainer = facts.running_framework()
         for change in self._changes:
             change.after_first_step(self.scene)
         if self._plan.is_first:
@@ -115,6 +113,7 @@ class Trial:
             self._on_sight(module)
             if next(module.parameters(), None) is not None:
                 models.append(module)
+                self.scene.framework, self.scene.trainer = facts.running_framework()
                 self._names += [facts.name_of(module)] if self._plan.is_first else []
         self._uses_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")))
         # Accelerate enters autocast inside the call.

@@ -59,12 +59,12 @@ def _die_with(pid: int) -> None:
 
 
 class _ScriptRun:
-    """A step ends with the first optimizer's update; or with backward, if torch has no optimizer."""
+    """A step ends with the first optimizer's update; with no torch optimizer, at backward."""
 
     def __init__(self, request: Request, folder: Path) -> None:
         self._request, self._folder, self._pid = request, folder, os.getpid()
         self._library_folders = sys.path[1:]
-        self._imports = ImportLog()
+        self._imports: ImportLog | None = None
         self._saving = SavingWatcher(self._steps, lambda: self._finish(met_the_end=True))
         self._trial: Trial | None = None
         self._recorder: Recorder | None = None
@@ -72,6 +72,7 @@ class _ScriptRun:
 
     def run(self) -> NoReturn:
         if self._request.plan.is_first:
+            self._imports = ImportLog(self._folder.parent / messages.IMPORTS)
             sys.meta_path.insert(0, self._imports)
         random.seed(0)  # so that runs can be compared, if the script sets no seed itself
         self._saving.start()
@@ -120,12 +121,14 @@ class _ScriptRun:
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         trial = self._trial
         # An optimizer that wraps another, or extends one, gets here twice.
-        if trial and optimizer is trial.scene.optimizers[0]:
-            if self._has_new_gradients or not trial.has_backward:
-                self._step_ended()
+        is_new = trial is not None and (self._has_new_gradients or not trial.has_backward)
+        if trial and is_new and optimizer is trial.scene.optimizers[0]:
+            self._step_ended()
 
     def _step_ended(self) -> None:
         self._has_new_gradients = False
+        if not self._steps():
+            self._saving.watch_files()
         if self._trial and os.getpid() == self._pid and self._trial.step_ended():
             self._finish()
 
@@ -133,7 +136,9 @@ class _ScriptRun:
         if os.getpid() != self._pid:  # the script forked
             os._exit(0)
         has_stepped, self._is_finishing = self._steps() > 0, True
-        reply = Reply(Measurement(failure=failure or _NO_STEPS), self._imports.libraries())
+        reply = Reply(Measurement(failure=failure or _NO_STEPS))
+        if self._imports:
+            self._imports.close()
         reply.temporary_folders = self._saving.temporary_folders[:]
         sys.path[:0] = self._library_folders  # a `csv.py` beside the script must not be ours
         try:

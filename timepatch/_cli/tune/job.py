@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from timepatch._cli.tune import messages
-from timepatch._cli.tune.messages import Imports, Reply, Request
+from timepatch._cli.tune.messages import Reply, Request
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
 from timepatch._timings import Timings, load
@@ -44,8 +44,8 @@ def script_job(program: list[str], *, is_module: bool) -> Iterator[ScriptJob]:
 
 
 class ScriptJob:
-    """Importing libraries can take longer than a run's steps. So on Linux, after the first run, a
-    launcher imports what that run did, and forks for each of the others.
+    """Importing libraries can take longer than a run's steps. So on Linux a launcher imports
+    whatever the first run does, alongside it, and forks for each of the others.
     """
 
     restarts = True
@@ -59,6 +59,10 @@ class ScriptJob:
 
     def survey(self, plan: Plan) -> tuple[Measurement, Timings | None]:
         began = time.monotonic()
+        if sys.platform == "linux":
+            (self._folder / messages.IMPORTS).touch()
+            with uninterrupted():
+                self._launcher = _start("launcher", self._folder, stdin=subprocess.PIPE)
         reply, folder = self._run(plan)
         self._first_run = time.monotonic() - began
         if failure := reply.measurement.failure:
@@ -67,8 +71,6 @@ class ScriptJob:
                 failure = f"its first steps took over {plan.limit:.0f} s; allow more --seconds"
             ending = ["Its output ended with:", *output[-_LAST_LINES:]] if output else []
             return Measurement(failure="\n".join([failure, *ending])), None
-        if sys.platform == "linux":
-            self._start_launcher(reply.imports)
         recording = None
         with contained("read the recording"):
             recording = load(folder / messages.RECORDING)
@@ -96,11 +98,6 @@ class ScriptJob:
             self._launcher.communicate()
             self._launcher = None
 
-    def _start_launcher(self, imports: Imports) -> None:
-        messages.send(self._folder / messages.REQUEST, imports)
-        with uninterrupted():
-            self._launcher = _start("launcher", self._folder, stdin=subprocess.PIPE)
-
     def _run(self, plan: Plan) -> tuple[Reply, Path]:
         deadline = time.monotonic() + plan.limit
         self._runs += 1
@@ -113,7 +110,7 @@ class ScriptJob:
         child, pid, reply = None, None, None
         try:
             with uninterrupted():
-                if self._launcher is not None and self._launcher.stdin is not None:
+                if self._launcher and self._launcher.stdin and not plan.is_first:
                     os.write(self._launcher.stdin.fileno(), os.fsencode(folder) + b"\n")
                 else:
                     child = _start("child", folder, stdin=subprocess.DEVNULL)
@@ -140,7 +137,7 @@ class ScriptJob:
 
 
 def _start(module: str, folder: Path, stdin: int) -> subprocess.Popen[bytes]:
-    """In a session of its own, which Ctrl-C does not reach and which can be killed as a whole."""
+    """In a process group of its own, which Ctrl-C does not reach and which is killed whole."""
     # The script's folder is not yet on the path, and the current one must not be.
     code = f"import sys; sys.path[0] = {str(Path(__file__).parents[3])!r}; "
     code += f"from {__package__}.{module} import main; main()"
@@ -151,7 +148,7 @@ def _start(module: str, folder: Path, stdin: int) -> subprocess.Popen[bytes]:
             stdout=output,
             stderr=output,
             env={"PYTHONHASHSEED": "0", **os.environ},
-            start_new_session=True,
+            preexec_fn=getattr(os, "setpgrp", None),
         )
 
 

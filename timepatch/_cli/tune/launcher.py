@@ -4,46 +4,54 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.machinery
+import json
 import os
+import select
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from timepatch._capture.user_code import is_users_file
 from timepatch._cli.tune import messages
-from timepatch._cli.tune.messages import Imports
+
+_POLL = 0.05  # seconds
 
 
 class ImportLog:
-    """A finder that finds nothing. It notes what the first run imports, and under what variables,
-    since a library may read them as it loads.
+    """A finder that finds nothing. It tells the launcher of each library that the first run
+    imports, and of the variables set before it, since a library may read them as it loads.
     """
 
-    def __init__(self) -> None:
-        self._seen: Imports = []
+    def __init__(self, path: Path) -> None:
+        self._file, self._pid = open(path, "a", buffering=1), os.getpid()  # noqa: SIM115
         self._variables = dict(os.environ)
+        self._is_library: dict[str, bool] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        now = dict(os.environ)
-        self._seen.append((name, dict(now.items() - self._variables.items())))
-        self._variables = now
+        package = name.partition(".")[0]
+        if package not in self._is_library:  # the user's own modules must run afresh
+            spec = importlib.machinery.PathFinder.find_spec(package)
+            places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+            self._is_library[package] = any(places) and not any(
+                map(is_users_file, filter(None, places))
+            )
+        if self._is_library[package] and os.getpid() == self._pid and not self._file.closed:
+            now = dict(os.environ)
+            print(json.dumps([name, dict(now.items() - self._variables.items())]), file=self._file)
+            self._variables = now
 
-    def libraries(self) -> Imports:
-        """The user's own modules are left unnamed, since they must run afresh."""
-
-        def is_library(name: str) -> bool:
-            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            return isinstance(file, str) and not is_users_file(file)
-
-        return [(name if is_library(name) else "", variables) for name, variables in self._seen]
+    def close(self) -> None:
+        with self._file:
+            print(file=self._file)
 
 
 def main() -> None:
     from timepatch._cli.tune import child
 
     folder = Path(sys.argv[1])
-    _import(messages.receive(folder / messages.REQUEST))
+    _import(map(json.loads, _lines_as_they_come(folder / messages.IMPORTS)))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies are left
     messages.send(folder / messages.PID, os.getpid())
     for line in sys.stdin.buffer:  # it ends when the command does
@@ -51,7 +59,7 @@ def main() -> None:
             try:
                 run = Path(os.fsdecode(line.rstrip(b"\n")))
                 messages.send(run / messages.PID, os.getpid())
-                os.setsid()
+                os.setpgrp()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 child.run(run)
@@ -60,7 +68,21 @@ def main() -> None:
     os._exit(0)
 
 
-def _import(imports: Imports) -> None:
+def _lines_as_they_come(path: Path) -> Iterator[str]:
+    """Up to an empty one."""
+    with open(path) as file:
+        line = ""
+        while line != "\n":
+            if line.endswith("\n"):
+                yield line
+                line = ""
+            more = file.readline()
+            if not more and select.select([sys.stdin], [], [], _POLL)[0]:
+                return  # the command has ended, or can wait no longer
+            line += more
+
+
+def _import(imports: Iterable[tuple[str, dict[str, str]]]) -> None:
     before: dict[str, str | None] = {}
 
     def set_for_now(variables: dict[str, str]) -> None:
@@ -73,9 +95,8 @@ def _import(imports: Imports) -> None:
     set_for_now({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
     for module, variables in imports:
         set_for_now(variables)
-        if module:
-            with contextlib.suppress(Exception):
-                importlib.import_module(module)
+        with contextlib.suppress(Exception):  # as the script may have done
+            importlib.import_module(module)
     for name, value in before.items():
         if value is None:
             os.environ.pop(name, None)

@@ -11,9 +11,7 @@ from timepatch._tune.plan import Measurement, Plan
 
 # The files of one run's folder.
 REQUEST, PID, REPLY, OUTPUT, RECORDING = "request", "pid", "reply", "output", "run.parquet"
-
-# Modules in the order they were imported, each with the variables set since the one before.
-Imports = list[tuple[str, dict[str, str]]]
+IMPORTS = "imports"  # of the first run, in the folder above
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,6 @@ class Reply:
     """What that run gave."""
 
     measurement: Measurement
-    imports: Imports = field(default_factory=list)
     temporary_folders: list[str] = field(default_factory=list)  # that it had no chance to remove
 
 

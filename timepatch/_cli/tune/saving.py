@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -38,15 +39,24 @@ class SavingWatcher:
 
     def __init__(self, steps: Callable[[], int], on_saving: Callable[[], object]) -> None:
         self._steps, self._on_saving = steps, on_saving
-        self._logs: set[str] = set()
+        self._logs = {os.devnull}
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self.temporary_folders: list[str] = []
 
     def start(self) -> None:
-        sys.addaudithook(self._audit)
+        intercept(tempfile, "mkdtemp", self._make_folder)
         imports = ImportWatcher()
         for module, (function, position) in _SAVERS.items():
             imports.when_imported(module, self._guard(function, position))
+
+    def watch_files(self) -> None:
+        """Not from the start, since it would slow every import."""
+        sys.addaudithook(self._audit)
+
+    def _make_folder(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        path = original(*args, **kwargs)
+        self.temporary_folders.append(os.path.abspath(os.fsdecode(path)))
+        return path
 
     def _guard(self, function: str, position: int) -> Callable[[Any], None]:
         def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,15 +71,12 @@ class SavingWatcher:
         return guard
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "tempfile.mkdtemp":
-            self.temporary_folders.append(os.path.abspath(os.fsdecode(arguments[0])))
-        elif event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
+        if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
             path = os.fsdecode(arguments[0])
             if self._steps() <= _LOGS_BEGIN_BY and not path.endswith(_MODEL_FILES):
                 self._logs.add(path)
-            elif path != os.devnull and path not in self._logs and self._is_training():
-                if not _is_cache_or_log():
-                    self._on_saving()
+            if path not in self._logs and self._is_training() and not _is_cache_or_log():
+                self._on_saving()
 
     def _is_training(self) -> bool:
         is_here = (threading.get_ident(), os.getpid()) == (self._thread, self._pid)

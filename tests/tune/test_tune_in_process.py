@@ -1,0 +1,255 @@
+"""Real trials in this process: what they restore, and what they say of the results."""
+
+import contextlib
+import copy
+import gc
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import timepatch
+from timepatch._time_batch.state import preserved
+from timepatch._tune import changes, in_process, internals, offers
+from timepatch._tune.bench import Bench
+from timepatch._tune.changes import OptimizerKernel, Workers
+from timepatch._tune.plan import UNCHANGED, Plan
+
+FUSED = OptimizerKernel("fused")
+
+
+class Images(Dataset):
+    def __init__(self, sleep=0.0, augment=False):
+        self.images, self.sleep, self.augment = torch.randn(400, 3, 8, 8), sleep, augment
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        time.sleep(self.sleep)
+        return self.images[index] + (torch.randn(1) if self.augment else 0), index % 4
+
+
+def convnet(*middle):
+    first = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()
+    return nn.Sequential(*first, *middle, nn.Flatten(), nn.Linear(144, 4))
+
+
+def trained_once(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(2, 3, 8, 8)).sum().backward()
+    optimizer.step()
+    return {"loss_fn": nn.CrossEntropyLoss(), "optimizer": optimizer}
+
+
+@contextlib.contextmanager
+def bench_for(model, loader, loss_fn=None, optimizer=None, step_fn=None):
+    job = in_process._job_for(model, loader, loss_fn, optimizer, step_fn)
+    job._record = lambda steps: None
+    with internals.compiler_restored(), preserved(*job.roots) as job.state:
+        bench = Bench(job, 1, lambda text: None, lambda: 0.0)
+        bench._seconds = 1000  # with the windows of a short search
+        bench.survey()
+        for _ in range(2):
+            bench.measure(UNCHANGED, UNCHANGED)
+        yield bench
+
+
+def tried(bench, *made):
+    bench.measure(frozenset(made), UNCHANGED)
+    return bench.failures.get(frozenset(made)) or bench.results(frozenset(made))
+
+
+def everything(model, loader, optimizer):
+    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters())]
+    tensors += [value for state in optimizer.state.values() for value in state.values()]
+    return {
+        "tensors": [(t.data_ptr(), t.stride(), t.dtype, t.tolist()) for t in tensors],
+        "groups": [{**group, "params": None} for group in optimizer.param_groups],
+        "attributes": [[*vars(one)] for one in (model, optimizer)],
+        "loader": dict(vars(loader)),
+        "random": [torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]],
+        "threads": (torch.get_num_threads(), threading.active_count()),
+        "gc": (gc.get_threshold(), gc.get_freeze_count() > 10_000, gc.collect),
+        "switches": (torch.is_anomaly_enabled(), torch.is_autocast_enabled("cpu")),
+        "patched": (DataLoader.__iter__, nn.Module.__call__, torch.autograd.backward),
+        "ctrl-c": signal.getsignal(signal.SIGINT),
+    }
+
+
+def test_every_change_is_judged_and_taken_back():
+    model, loader = convnet(), DataLoader(Images(), 4, shuffle=True)
+    parts = trained_once(model)
+    of_workers = changes.Prefetch(4), changes.WorkerThreads()
+    quiet = changes.NoCollect(), changes.QuietCollector(), changes.AnomalyOff()
+    with torch.autograd.set_detect_anomaly(True):
+        before = everything(model, loader, parts["optimizer"])
+        with bench_for(model, loader, **parts) as bench:
+            assert bench.facts.models == ("model",)
+            assert tried(bench, *quiet) == ("identical", "")
+            assert tried(bench, Workers(2), *of_workers) == ("identical", "")
+            assert tried(bench, Workers(1), changes.PersistentWorkers()).level == "rounding"
+            assert (
+                tried(bench, FUSED, changes.ChannelsLast(), changes.Threads(2)).level == "rounding"
+            )
+            assert tried(bench, changes.Autocast("cpu")).level == "precision"
+            seen = bench.first[frozenset([changes.Autocast("cpu")])].fingerprint
+            assert seen.gradients != bench.first[UNCHANGED].fingerprint.gradients
+        assert everything(model, loader, parts["optimizer"]) == before
+
+
+def test_workers_that_change_the_augmentation_are_not_called_identical():
+    model = convnet()
+    with bench_for(model, DataLoader(Images(augment=True), 4), **trained_once(model)) as bench:
+        assert tried(bench, Workers(1)) == ("rounding", "other batches, from another random stream")
+        assert tried(bench, Workers(1), FUSED).level == "rounding"
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return ((torch.full((3, 8, 8), float(n)), n % 4) for n in range(10_000))
+
+
+def test_workers_that_repeat_a_stream_are_refused():
+    model = convnet()
+    with bench_for(model, DataLoader(Stream(), 4), **trained_once(model)) as bench:
+        assert not bench.facts.loader.can_split
+        assert tried(bench, Workers(2)) == (None, "each worker gives the same data")
+
+
+class Fussy(nn.Module):
+    """Does `what` once the layout is not the usual one."""
+
+    def __init__(self, what):
+        super().__init__()
+        self.what = what
+
+    def forward(self, x):
+        return x if x.is_contiguous() else self.what(x)
+
+
+def out_of_memory(x):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("what", "said"),
+    [
+        (lambda x: x.view(len(x), -1), "failed: RuntimeError: view size is not compatible"),
+        (out_of_memory, "ran out of memory"),
+        (lambda x: x * 50, "None"),
+        (lambda x: x * float("nan"), "no longer finite"),
+    ],
+)
+def test_a_trial_that_goes_wrong_gives_its_reason(what, said):
+    model = convnet(Fussy(what))
+    with bench_for(model, DataLoader(Images(), 4), **trained_once(model)) as bench:
+        assert said in str(tried(bench, changes.ChannelsLast()))
+
+
+class HangsInWorkers(Images):
+    def __getitem__(self, index):
+        time.sleep(1000 if torch.utils.data.get_worker_info() else 0)
+        return super().__getitem__(index)
+
+
+def test_a_hang_is_cut_short_and_leaves_no_worker():
+    model, before = convnet(), set(psutil.Process().children())
+    with bench_for(model, DataLoader(HangsInWorkers(), 4), **trained_once(model)) as bench:
+        found = bench._job.run(Plan(frozenset([Workers(2)]), 0.1, 1.0, bench.facts))
+        assert found.failure == "cut short after 1.0 s"
+        assert set(psutil.Process().children()) <= before
+
+
+def test_it_finds_workers_for_a_slow_loader_and_training_goes_on_as_if_it_had_not_run(monkeypatch):
+    model, loader = convnet(), DataLoader(Images(sleep=0.03), 2, shuffle=True)
+    monkeypatch.setattr(offers, "_USUAL_WORKERS", (0, 2))  # a busy machine is slow to fork
+    parts = trained_once(model)
+    before = everything(model, loader, parts["optimizer"])
+    trials = timepatch.tune(model, loader, **parts, seconds=12)
+    assert everything(model, loader, parts["optimizer"]) == before
+    rows = trials.to_dataframe()
+    assert rows[rows["change"].str.startswith("num_workers")]["speedup"].max() > 1
+    assert "Sequential.0" in set(trials.baseline.layers()["name"])
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_ctrl_c_or_an_error_in_the_job_restores_everything(error):
+    model, loader = convnet(), DataLoader(Images(), 4, num_workers=1, persistent_workers=True)
+    optimizer = trained_once(model)["optimizer"]
+    users_pass, calls = iter(loader), itertools.count()
+
+    def step(batch):
+        model(batch[0]).sum().backward()
+        optimizer.step()
+        if error is ZeroDivisionError:
+            raise error
+        if next(calls) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    before = everything(model, loader, optimizer)
+    if error is KeyboardInterrupt:
+        assert "Stopped by Ctrl-C" in str(timepatch.tune(model, loader, step_fn=step, seconds=60))
+    else:
+        with pytest.raises(error):
+            timepatch.tune(model, loader, step_fn=step)
+    assert everything(model, loader, optimizer) == before
+    assert len(next(users_pass)[0]) == 4
+    users_pass._shutdown_workers()
+
+
+def test_a_learner():
+    from fastai.basics import DataLoaders, Learner
+
+    loaders = DataLoaders.from_dsets(Images(), Images(), bs=4, num_workers=0)
+    learn = Learner(loaders, convnet(), loss_func=nn.CrossEntropyLoss())
+    weights, callbacks = copy.deepcopy(learn.model.state_dict()), list(learn.cbs)
+    with bench_for(learn, None) as bench:
+        assert (bench.facts.framework, bench.facts.models) == ("fastai", ("learn.model",))
+        assert tried(bench, Workers(2)).is_within("rounding")
+        assert tried(bench, changes.ChannelsLast()).is_within("rounding")
+    torch.testing.assert_close(learn.model.state_dict(), weights, rtol=0, atol=0)
+    assert (learn.opt, list(learn.cbs), loaders.train.fake_l.num_workers) == (None, callbacks, 0)
+
+
+def test_what_was_compiled_in_a_trial_is_forgotten_and_the_users_own_is_kept():
+    graphs = []
+
+    def compiled(function):
+        return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    users, ours = compiled(lambda x: x + 1), compiled(lambda x: x * 2)
+    users(torch.ones(1))
+    with internals.compiler_restored():
+        ours(torch.ones(1))
+    users(torch.ones(1))
+    assert len(graphs) == 2
+    ours(torch.ones(1))
+    assert len(graphs) == 3
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "said"),
+    [
+        ({"seconds": 0}, ValueError, "seconds must be above 0"),
+        ({"seconds": "60"}, TypeError, "seconds must be a number"),
+        ({"allow": "all"}, ValueError, "allow must be one of 'identical'"),
+        ({"model": "net"}, TypeError, "For a Trainer, run `timepatch tune"),
+        ({"loader": None}, TypeError, r"tune\(model, loader\) needs an iterable"),
+        ({"loader": iter([])}, TypeError, "is used up"),
+        ({"loader": []}, ValueError, "it ended after 0 steps"),
+    ],
+)
+def test_bad_input(arguments, error, said):
+    with pytest.raises(error, match=said):
+        timepatch.tune(**{"model": convnet(), "loader": [torch.randn(2, 3, 8, 8)], **arguments})

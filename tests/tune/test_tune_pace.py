@@ -1,0 +1,88 @@
+"""A short run's step time against a long run's, for a modelled loader on a made-up clock."""
+
+import itertools
+
+import pytest
+
+from timepatch._tune.pace import Feed, Pace
+from timepatch._tune.plan import UNCHANGED, Facts, Plan
+
+
+class Pipeline:
+    """Workers take batches in turn, and each has two to do, as torch's have."""
+
+    def __init__(self, workers, fetch, batches, launch, persistent):
+        self.feed = Feed(workers, 2 * workers, batches, persistent)
+        self.fetch, self.launch, self.now, self.passes = fetch, launch, 0.0, 0
+
+    def begin(self):
+        cost = 0.0 if self.passes and self.feed.is_persistent else self.launch
+        self.now, self.passes = self.now + cost, self.passes + 1
+        self.free, self.ready, self.taken = [self.now] * self.feed.workers, [], 0
+        for _ in range(self.feed.ahead):
+            self.hand_out()
+        return cost
+
+    def hand_out(self):
+        worker = len(self.ready) % self.feed.workers
+        self.free[worker] = max(self.free[worker], self.now) + self.fetch
+        self.ready.append(self.free[worker])
+
+    def take(self):
+        waited = max(self.ready[self.taken] - self.now, 0.0)
+        self.now, self.taken = self.now + waited, self.taken + 1
+        self.hand_out()
+        return waited
+
+
+def short_run(loader, compute, warm_up=2.0, **plan):
+    plan = Plan(UNCHANGED, 0.1, 60, Facts(), usual_step=compute, **plan)
+    pace = Pace(plan, lambda: None, lambda: loader.now)
+    while True:
+        pace.pass_began(loader.feed, loader.begin())
+        while loader.taken < loader.feed.batches:
+            while pace.to_discard:
+                loader.take()
+                pace.discarded()
+            pace.batch_arrived(loader.take())
+            loader.now += compute + warm_up * (pace.steps == 1)
+            if pace.step_ended():
+                return pace.measurement()
+        loader.now += 5.0  # evaluation
+
+
+def long_run(loader, compute, epochs=50):
+    for _ in range(epochs):
+        loader.begin()
+        for _ in range(loader.feed.batches):
+            loader.take()
+            loader.now += compute
+    return loader.now / epochs / loader.feed.batches
+
+
+@pytest.mark.parametrize(
+    ("batches", "persistent"), [(1000, False), (60, False), (60, True), (8, False), (8, True)]
+)
+def test_neither_a_full_queue_nor_a_single_start_flatters_it(batches, persistent):
+    for workers, fetch in itertools.product((1, 2, 4), (0.001, 0.012, 0.05, 0.2)):
+        settings = workers, fetch, batches, 0.1, persistent
+        truth = long_run(Pipeline(*settings), 0.01)
+        found = short_run(Pipeline(*settings), 0.01)
+        assert found.step_time == pytest.approx(truth, rel=0.05), settings
+        assert found.warm_up == pytest.approx(2.0)
+
+
+def test_where_the_queue_cannot_be_emptied_the_workers_pace_still_counts():
+    found = short_run(Pipeline(4, 0.2, 12, 0.0, False), 0.01, most_steps=10)
+    assert found.steps == 10
+    assert found.step_time >= 0.2 / 4
+
+
+def test_a_far_slower_change_is_cut_short_in_warm_up():
+    loader = Pipeline(1, 0.0, 100, 0.0, False)
+    pace = Pace(Plan(UNCHANGED, 0.1, 60, Facts(), usual_step=0.1), lambda: None, lambda: loader.now)
+    for _ in range(3):
+        loader.now += 2.0
+        is_over = pace.step_ended()
+    assert is_over
+    assert pace.measurement().failure == "cut short: about 20x slower"

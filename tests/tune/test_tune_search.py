@@ -1,0 +1,160 @@
+"""The search, on made-up jobs whose true step times are known, with a clock of their own."""
+
+import math
+import random
+
+import pytest
+
+from timepatch._tune import changes
+from timepatch._tune.changes import Autocast, Compile, OptimizerKernel, Threads, Workers
+from timepatch._tune.plan import Facts, Fingerprint, LoaderInfo, Measurement, cut_short_after
+from timepatch._tune.search import Search
+
+FUSED, BFLOAT16 = OptimizerKernel("fused"), Autocast("cpu")
+
+
+class MadeUpJob:
+    """A loop of `compute` seconds, scaled by `factors`, fed by workers that need no core."""
+
+    restarts = False
+
+    def __init__(self, factors=None, *, load=0.0, workers=0, noise=0.02, seed=0, **facts):
+        self.factors, self.load, self.workers, self.noise = factors or {}, load, workers, noise
+        possible = frozenset({"fused", "foreach", "channels_last", "autocast", "compile"})
+        loader = LoaderInfo(("data", 1000), workers, batches=1000)
+        usual = {"cores": 4, "threads": 4, "models": ("net",), "optimizer": "torch.optim.AdamW"}
+        self.facts = Facts(**{"loader": loader, "possible": possible, **usual, **facts})
+        self.now, self.chance, self.plans = 0.0, random.Random(seed), []
+        self.compute, self.compiling = 0.02, 5.0
+
+    def times(self, config):
+        workers = next((one.count for one in config if isinstance(one, Workers)), self.workers)
+        compute = self.compute * math.prod(self.factors.get(one, 1.0) for one in config)
+        return (max(compute, self.load / workers) if workers else compute + self.load), compute
+
+    def fingerprint(self, config):
+        exact = [len([one for one in config if one.computes])]
+        return Fingerprint(batches=[1, 2], exact=exact, losses=[1.0], gradients=[1.0])
+
+    def survey(self, plan):
+        return self.run(plan), None
+
+    def run(self, plan):
+        self.plans.append(plan)
+        step, compute = self.times(plan.changes)
+        once = self.compiling if Compile() in plan.changes else 0.0
+        if once:
+            self.compiling = 0.01
+        cost = once + 3 * step + max(plan.window, 3 * step)
+        self.now += min(cost, plan.limit)
+        if cost > plan.limit:
+            return Measurement(failure=cut_short_after(plan))
+        return Measurement(
+            step * self.chance.lognormvariate(0, self.noise),
+            waiting=1 - compute / step,
+            warm_up=once,
+            fingerprint=self.fingerprint(plan.changes),
+            facts=self.facts,
+        )
+
+    def tuned(self, seconds=60, allow="rounding"):
+        return Search(self, seconds, allow, clock=lambda: self.now).run()
+
+
+def chosen(trials):
+    return set(trials.to_dataframe().query("chosen")["change"])
+
+
+def row(trials, change):
+    return trials.to_dataframe().set_index("change").loc[str(change)]
+
+
+def test_it_keeps_what_helps_and_nothing_else():
+    trials = MadeUpJob({FUSED: 0.5, changes.ChannelsLast(): 1.3}, load=0.035).tuned()
+    assert chosen(trials) == {"num_workers=4", "fused=True"}
+    assert trials.speedup == pytest.approx(5.5, rel=0.05)
+    assert row(trials, FUSED)["low"] < 55 / 45 < row(trials, FUSED)["high"]
+    assert "    DataLoader(..., num_workers=4)" in str(trials)
+    assert "    torch.optim.AdamW(..., fused=True)" in str(trials)
+    columns = ["change", "step_time", "speedup", "low", "high", "results", "chosen", "note"]
+    assert list(trials.to_dataframe()) == columns
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_changes_that_only_pay_together_are_found(seed):
+    trials = MadeUpJob({FUSED: 0.5}, load=0.02, workers=1, seed=seed).tuned()
+    assert "fused=True" in chosen(trials)
+    assert trials.speedup == pytest.approx(2, rel=0.07)
+    assert row(trials, FUSED)["speedup"] == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
+def test_noise_is_hardly_ever_recommended(noise):
+    found = [MadeUpJob(noise=noise, seed=seed).tuned() for seed in range(40)]
+    assert sum(trials.speedup != 1 for trials in found) <= 1
+    assert sum("Nothing helped" in str(trials) for trials in found) >= 39
+
+
+def test_the_claim_is_not_inflated_by_having_been_chosen():
+    claims = [MadeUpJob({FUSED: 0.7}, noise=0.08, seed=seed).tuned().speedup for seed in range(30)]
+    assert sum(claims) / len(claims) == pytest.approx(1 / 0.7, rel=0.03)
+
+
+def test_fewer_bits_are_tried_but_chosen_only_if_allowed():
+    trials = MadeUpJob({BFLOAT16: 0.5}).tuned()
+    assert not chosen(trials)
+    assert row(trials, BFLOAT16)["results"] == "precision"
+    assert "can be chosen if 'precision' is" in str(trials)
+    assert chosen(MadeUpJob({BFLOAT16: 0.5}).tuned(allow="precision")) == {str(BFLOAT16)}
+    job = MadeUpJob({FUSED: 0.5}, load=0.02)
+    assert {change[:11] for change in chosen(job.tuned(allow="identical"))} == {"num_workers"}
+
+
+def test_a_change_that_breaks_the_gradients_is_never_chosen():
+    class Wrong(MadeUpJob):
+        def fingerprint(self, config):
+            found = super().fingerprint(config)
+            found.gradients = [3.0 if FUSED in config else 1.0]
+            return found
+
+    trials = Wrong({FUSED: 0.2}).tuned(allow="precision")
+    assert not chosen(trials)
+    assert "gradients differ by 200%" in row(trials, FUSED)["note"]
+
+
+@pytest.mark.parametrize("seconds", [1, 5, 30])
+def test_it_keeps_to_the_time_though_a_trial_hangs(seconds):
+    job = MadeUpJob({FUSED: 1e6, Threads(1): 0.5})
+    job.compiling = 1000
+    trials = job.tuned(seconds)
+    assert job.now <= seconds
+    if seconds == 30:
+        assert chosen(trials) == {"torch.set_num_threads(1)"}
+        assert row(trials, FUSED)["note"].startswith("cut short")
+        assert row(trials, Compile())["note"].startswith("cut short")
+
+
+def test_a_one_off_cost_comes_with_the_step_that_pays_it_back():
+    trials = MadeUpJob({Compile(): 0.5}, noise=0).tuned()
+    assert "costs 5.00 s at the start, paid back at step 50" in row(trials, Compile())["note"]
+    assert "    net.compile()" in str(trials)
+
+
+def test_ctrl_c_gives_the_rows_so_far_and_claims_nothing():
+    class Interrupted(MadeUpJob):
+        def run(self, plan):
+            if len(self.plans) == 10:
+                raise KeyboardInterrupt
+            return super().run(plan)
+
+    trials = Interrupted({FUSED: 0.5}).tuned()
+    assert row(trials, FUSED)["speedup"] > 1.8
+    assert (trials.speedup, chosen(trials)) == (1, set())
+    assert "Stopped by Ctrl-C. Nothing is chosen: fused=True looked best" in str(trials)
+
+
+def test_transformers_gets_its_own_arguments():
+    trials = MadeUpJob({FUSED: 0.5}, load=0.018, framework="transformers").tuned()
+    assert 'TrainingArguments(..., dataloader_num_workers=2, optim="adamw_torch_fused")' in str(
+        trials
+    )
