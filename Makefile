@@ -25,6 +25,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/what_if.py
+	$(BIN)/python benchmarks/tune.py
 	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/reading.py

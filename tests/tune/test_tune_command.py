@@ -23,7 +23,8 @@ import torch
 from torch.utils.data import DataLoader
 
 os.environ["COSTLY"] = "1"
-helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(999)"], start_new_session=True)
+sleeper = [sys.executable, "-c", "import time; time.sleep(999)"]
+helper = subprocess.Popen(sleeper, start_new_session=True)
 with open("runs", "a") as runs:
     print(os.getpid(), helper.pid, torch.get_num_threads(), tempfile.mkdtemp(), file=runs)
 atexit.register(lambda: open("model.pt", "w"))
@@ -129,7 +130,10 @@ def test_stopping_the_command_stops_the_script(folder, number):
 )
 def test_a_script_that_does_not_train(folder, source, said):
     (folder / "train.py").write_text(source)
-    with script_job(["train.py"], is_module=False) as job, pytest.raises(CannotTune, match=f"(?s){said}"):
+    with (
+        script_job(["train.py"], is_module=False) as job,
+        pytest.raises(CannotTune, match=f"(?s){said}"),
+    ):
         surveyed(job)
 
 
@@ -143,7 +147,10 @@ def test_bad_arguments(folder, capfd):
 
 @pytest.mark.parametrize(
     ("script", "framework", "model"),
-    [("lightning_classifier.py", "lightning", "self.net"), ("transformers_fine_tune.py", "transformers", "model")],
+    [
+        ("lightning_classifier.py", "lightning", "self.net"),
+        ("transformers_fine_tune.py", "transformers", "model"),
+    ],
 )
 def test_trainers(folder, monkeypatch, script, framework, model):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -122,7 +122,9 @@ def _of_loader(
     return found
 
 
-def _best_predicted(counts: list[int], facts: Facts, loader: LoaderInfo, baseline: Timings | None) -> int:
+def _best_predicted(
+    counts: list[int], facts: Facts, loader: LoaderInfo, baseline: Timings | None
+) -> int:
     with contextlib.suppress(ValueError):  # the recording has nothing to replay
         if baseline is not None:
             starting = _STARTING_A_WORKER / (loader.batches or math.inf)

@@ -106,7 +106,7 @@ class Search:
     def _singles(self) -> None:
         bench = self._bench
         until = (1 - _SHARE_FOR_SINGLES) * bench.spare()
-        hopefuls = []
+        hopefuls: list[Config] = []
         for change in sorted(self._offers, key=lambda one: -self._offers[one]):
             alone = self._with(UNCHANGED, change)
             if alone and self._offers[change] >= WORTH_A_TRIAL and change != Compile():

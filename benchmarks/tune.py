@@ -1,0 +1,169 @@
+"""Does `tune` find the best fix, and is its claim true?
+
+Each job is tuned, and then searched exhaustively over a grid of settings. The grid and the rerun
+share no code with `tune`: they build the job from the settings, as pasting its lines would, and
+time whole epochs. Neither has compiling, for time, or fewer bits, which may not be chosen.
+"""
+
+import itertools
+import os
+import re
+import time
+from dataclasses import dataclass, field
+
+import runs
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import timepatch
+
+SECONDS = 16  # for each search
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_BATCH, _FEATURES = 8, 256
+_FINALISTS, _RERUNS = 2, 3
+_NOISE = 0.97  # a rerun below this is a slowdown
+
+
+class Samples(Dataset):
+    """Each batch's first sample waits, as for a disk, and computes, as to decode."""
+
+    def __init__(self, batches, wait=0.0, work=0):
+        self.inputs, self.wait, self.work = torch.randn(batches * _BATCH, _FEATURES), wait, work
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        if index % _BATCH == 0:
+            time.sleep(self.wait)
+            sum(number * number for number in range(self.work))
+        return self.inputs[index], index % 10
+
+
+@dataclass
+class Job:
+    data: Samples
+    width: int
+    start: dict  # the settings that its author chose, where they are not the usual ones
+    grid: dict
+    usual: dict = field(default_factory=lambda: {"num_workers": 0, "threads": 1})
+
+    def build(self, changed):
+        settings = self.usual | self.start | changed
+        torch.set_num_threads(settings.pop("threads"))
+        torch.manual_seed(0)
+        hidden = nn.Linear(self.width, self.width), nn.ReLU()
+        model = nn.Sequential(nn.Linear(_FEATURES, self.width), *hidden, nn.Linear(self.width, 10))
+        kernel = settings.pop("optimizer", None)
+        optimizer = torch.optim.AdamW(model.parameters(), **({kernel: True} if kernel else {}))
+        if not settings["num_workers"]:
+            settings = {}
+        return model, DataLoader(self.data, _BATCH, **settings), optimizer
+
+    def step_time(self, changed, least):
+        """Over whole epochs, of at least so many seconds."""
+        model, loader, optimizer = self.build(changed)
+
+        def train(batches):
+            for inputs, labels in batches:
+                model.zero_grad()
+                nn.functional.cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+
+        train([(self.data.inputs[:_BATCH], torch.zeros(_BATCH, dtype=torch.long))] * 2)
+        if loader.persistent_workers:  # they start once in a long run
+            train(itertools.islice(loader, loader.num_workers))
+            time.sleep(0.1)
+        began, epochs = time.perf_counter(), 0
+        while not epochs or time.perf_counter() - began < least:
+            train(loader)
+            epochs += 1
+        return (time.perf_counter() - began) / epochs / len(loader)
+
+    def every_setting(self):
+        for values in itertools.product(*self.grid.values()):
+            changed = dict(zip(self.grid, values, strict=True))
+            if changed.get("num_workers", 1) or not changed.get("persistent_workers"):
+                yield changed
+
+
+def _grid(workers, kernels=(None, "fused"), threads=(1, CORES)):
+    options = {"num_workers": workers, "persistent_workers": (False, True), "optimizer": kernels}
+    return options | {"threads": sorted(set(threads))}
+
+
+def _jobs():
+    persistent = {"persistent_workers": True}
+    return {
+        "I/O-bound": Job(Samples(24, wait=0.025), 64, {}, _grid((0, 2, 4, 8), threads=[1])),
+        "CPU-bound loading": Job(Samples(24, work=200_000), 64, {}, _grid((0, 1, 2, 4), [None])),
+        "optimizer-bound": Job(Samples(24), 1024, {}, _grid((0, 1), (None, "foreach", "fused"))),
+        "oversubscribed": Job(
+            Samples(24, work=60_000),
+            256,
+            {"threads": 4 * CORES, "num_workers": 2, **persistent},
+            _grid((0, 1, 2), threads=(1, CORES)),
+        ),
+        "two fixes together": Job(
+            Samples(24, wait=0.02),
+            1024,
+            {"num_workers": 1, **persistent},
+            _grid((1, 2, 4), threads=(1, CORES)) | {"persistent_workers": [True]},
+        ),
+        "already well tuned": Job(
+            Samples(60), 128, {"optimizer": "fused"}, _grid((0, 1), ["fused"])
+        ),
+    }
+
+
+def pasted(trials):
+    """The settings that its chosen changes spell."""
+    settings = {}
+    for change in trials.to_dataframe().query("chosen")["change"]:
+        if threads := re.fullmatch(r"torch.set_num_threads\((\d+)\)", change):
+            settings["threads"] = int(threads[1])
+        elif change in ("fused=True", "foreach=True"):
+            settings["optimizer"] = change.removesuffix("=True")
+        elif setting := re.fullmatch(
+            r"(num_workers|prefetch_factor|persistent_workers)=(\w+)", change
+        ):
+            settings[setting[1]] = setting[2] == "True" or int(setting[2])
+        else:  # the rerun goes without it, and so shows if the claim rested on it
+            print(f"not pasted: {change}")
+    return settings
+
+
+def judge(name, job):
+    model, loader, optimizer = job.build({})
+    loss_fn = nn.CrossEntropyLoss()
+    began = time.monotonic()
+    trials = timepatch.tune(model, loader, loss_fn=loss_fn, optimizer=optimizer, seconds=SECONDS)
+    took = time.monotonic() - began
+    print(trials)
+    del model, loader, optimizer
+    # The grid's fastest were also its luckiest, so they are timed again beside the others.
+    ranked = sorted(job.every_setting(), key=lambda changed: job.step_time(changed, 0.15))
+    settings = {"unchanged": {}, "tuned": pasted(trials), **dict(enumerate(ranked[:_FINALISTS]))}
+    if not settings["tuned"]:
+        del settings["tuned"]
+    contenders = {key: lambda one=one: job.step_time(one, 0.5) for key, one in settings.items()}
+    times = runs.take_turns(contenders, _RERUNS)
+    gains = {key: runs.ratio(times, "unchanged", key)[0] for key in times}
+    print(settings, gains)
+    rerun, best = gains.get("tuned", 1.0), max(gains.values())
+    runs.show(f"{name}: claimed", (trials.speedup, "x"))
+    runs.show("  over its rerun, " + name, (trials.speedup / rerun, "x"), most=1.1, least=0.9)
+    runs.show("  rerun over the best, " + name, (rerun / best, "x"), most=1, least=0.9)
+    return rerun, took
+
+
+def fixes():
+    """What tune claims, against a rerun of its lines and against an exhaustive search."""
+    reruns, times = zip(*itertools.starmap(judge, _jobs().items()), strict=True)
+    runs.show("slowdowns recommended", (sum(gain < _NOISE for gain in reruns), ""), most=0)
+    runs.show("longest search, over its seconds", (max(times) / SECONDS, "x"), most=1.05)
+
+
+if __name__ == "__main__":
+    runs.main([fixes])
