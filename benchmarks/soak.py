@@ -1,10 +1,20 @@
-"""Check that nothing grows but the rows: over 1,000 start and stop cycles, and 100,000 steps.
+"""Check that nothing grows that shouldn't.
 
-python benchmarks/soak.py
+python benchmarks/soak.py [cycles] [long_run] [monitored] [--steps N]
+
+cycles: 1,000 recorders start and stop. long_run: only the rows grow, over 100,000 profiled steps.
+monitored: memory, disk and the report's cost, over a million monitored steps.
 """
 
+import argparse
+import contextlib
 import gc
+import subprocess
 import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,11 +24,16 @@ from torch.utils.data import DataLoader, Dataset
 import timepatch
 from timepatch._capture.session import sessions
 from timepatch._patching import functions, patches
+from timepatch._storage.folder import latest_run
 
 CYCLES, STEPS = 1000, 100_000
 SLACK = 2e6  # bytes; the allocator's own drift
 # Left alone, Python lets garbage lie for hundreds of cycles, which looks like a leak.
 COLLECT_EVERY = 20
+
+MONITORED_STEPS = 1_000_000
+WARM_UP = 0.05  # of those steps; by then the writer has imported and built everything once
+MOST_GROWTH, MOST_DISK, MOST_REPORT_MEMORY, MOST_REPORT_SECONDS = 30e6, 200e6, 500e6, 5.0
 
 
 class Samples(Dataset):
@@ -131,6 +146,99 @@ def long_run():
     return judge(f"{STEPS:,} steps, {calls:,} calls", before, after, calls)
 
 
+class MemoryWatch(threading.Thread):
+    """Reads the memory of this process and of its writer, and the folder's size, until told."""
+
+    def __init__(self, folder):
+        super().__init__(daemon=True)
+        self.folder, self.step, self.is_over = folder, 0, threading.Event()
+        self.readings = []
+
+    def run(self):
+        while not self.is_over.wait(0.25):
+            if writer := latest_run(self.folder)[0].identity.get("writer"):
+                memory = map(own_memory, (psutil.Process(), psutil.Process(writer["pid"])))
+                self.readings.append((self.step, *memory, disk_use(self.folder)))
+
+    def growth(self, column, warm_up):
+        """From the most that was seen during warm-up to the most that was seen after it."""
+        early = max(reading[column] for reading in self.readings if reading[0] <= warm_up)
+        return max(reading[column] for reading in self.readings) - early
+
+
+def disk_use(folder):
+    total = 0
+    for path in Path(folder).glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):  # the writer has just removed it
+            total += path.stat().st_size
+    return total
+
+
+def report_cost(folder):
+    """The seconds and the peak of memory of `timepatch report`, and what it printed."""
+    # A child's peak starts from its parent's, so a small process stands between.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", measure, sys.executable, "-m", "timepatch", "report", folder]
+    began = time.perf_counter()
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    took, (report, _, peak) = time.perf_counter() - began, output.rstrip().rpartition("\n")
+    return took, int(peak) * (1 if sys.platform == "darwin" else 1024), report
+
+
+def monitored(steps=MONITORED_STEPS, keep=None):
+    """The job is as small as one with a loader, layers and an optimizer can be."""
+    model, x = nn.Sequential(nn.Linear(1, 1, bias=False)), torch.ones(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9, foreach=False)
+    loader = DataLoader(Samples(steps // 10), collate_fn=list)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, began = keep or temporary, time.perf_counter()
+        with timepatch.monitor(folder):
+            watch = MemoryWatch(folder)
+            watch.start()
+            for _ in range(10):
+                for _ in loader:
+                    model(x).backward()
+                    watch.step += 1
+                    if watch.step % 8 == 0:
+                        optimizer.step()
+                        optimizer.zero_grad()
+            watch.is_over.set()
+            watch.join()
+        print(f"{watch.step:,} monitored steps, in {time.perf_counter() - began:.0f} s")
+        took, peak, report = report_cost(folder)
+        table = timepatch.load(folder).steps()
+        whole = table[["duration", "wait", "memory"]].notna().all(axis=1).sum()
+        disk = max(disk_use(folder), *(reading[3] for reading in watch.readings))
+    figures = {
+        "the program's growth, MB": (watch.growth(1, WARM_UP * steps) / 1e6, MOST_GROWTH / 1e6),
+        "the writer's growth, MB": (watch.growth(2, WARM_UP * steps) / 1e6, MOST_GROWTH / 1e6),
+        "disk at its fullest, MB": (disk / 1e6, MOST_DISK / 1e6),
+        "the report's seconds": (took, MOST_REPORT_SECONDS),
+        "the report's memory, MB": (peak / 1e6, MOST_REPORT_MEMORY / 1e6),
+        "steps that lack a figure": (abs(watch.step - whole), 0),
+        "layers not in the report": ("Sequential.0" not in report, 0),
+    }
+    for name, (figure, allowed) in figures.items():
+        print(f"  {name:<28}{figure:>8.1f}   allowed {allowed:.0f}", flush=True)
+    return all(figure <= allowed for figure, allowed in figures.values())
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("checks", nargs="*")
+    parser.add_argument("--steps", type=int, default=MONITORED_STEPS)
+    parser.add_argument("--keep", metavar="FOLDER", help="where to leave the monitored run")
+    options = parser.parse_args()
+    checks = {
+        "cycles": cycles,
+        "long_run": long_run,
+        "monitored": lambda: monitored(options.steps, options.keep),
+    }
+    if unknown := set(options.checks) - set(checks):
+        parser.error(f"no such check: {unknown.pop()}")
     torch.set_num_threads(1)
-    sys.exit(not all([cycles(), long_run()]))
+    passed = [checks[name]() for name in options.checks or checks]
+    sys.exit(not all(passed))

@@ -62,7 +62,7 @@ class Condensed:
     """
 
     calls: Table
-    steps: Table  # as recorded, except that `detailed` is 0 or 1 and tells what `calls` holds
+    steps: Table  # those that are not thinned. `detailed` is 0 or 1, and tells what `calls` holds
 
 
 _condensed: weakref.WeakKeyDictionary[Recording, Condensed] = weakref.WeakKeyDictionary()
@@ -83,6 +83,7 @@ def step_rows(steps: Table, rank: Floats, step: Floats) -> Integers:
 
 def _read(recording: Recording) -> Condensed:
     steps, threads = Table.of(recording.steps), loop_threads(recording)
+    steps = steps.take(steps.codes("thinned") != 1)
     codes: dict[str, dict[str, int]] = {name: {} for name in _TEXTS}
     pieces: list[_Columns] = []
     thinning: _Thinning | None = None

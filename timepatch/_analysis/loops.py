@@ -62,6 +62,7 @@ class Loop:
         self.environment, self.settings = recorded.environment, recorded.settings
         self.workers, self.epochs = recorded.workers, recorded.epochs
         self.step_of_call, self.step_of_batch = recorded.step_of_call, recorded.step_of_batch
+        self.all_steps = recorded.all_steps  # as measured; a long run's `steps` are only some
         self.device = device_work(recorded)
         corrected = without_overhead(recorded, self.device)
         self.steps, self.batches = corrected.steps, corrected.batches
@@ -105,7 +106,8 @@ class Loop:
         in_epoch = np.zeros(len(self.steps), dtype=np.int64)
         used = self.step_of_batch >= 0
         in_epoch[self.step_of_batch[used]] = self.batches.codes("batch")[used]
-        return [np.arange(len(self.steps)), *([in_epoch] if self.loader else [])]
+        in_run = np.searchsorted(self.all_steps["step"], self.steps["step"])
+        return [in_run, *([in_epoch] if self.loader else [])]
 
     def of_batches(self, values: Floats) -> Floats:
         """Values of batches, added up for each step."""

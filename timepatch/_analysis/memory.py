@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
+import numpy as np
 
+from timepatch._tables.arrays import Floats, Table
 from timepatch._tables.schema import Recording
 
 PARTS = ("parameters", "gradients", "optimizer_state", "activations")
@@ -32,7 +33,8 @@ class MemoryUse:
 
 def memory_use(recording: Recording, rank: int) -> dict[str, MemoryUse]:
     """By place, for those that were measured."""
-    steps, batches = (one[one["rank"] == rank] for one in (recording.steps, recording.batches))
+    tables = map(Table.of, (recording.steps, recording.batches))
+    steps, batches = (table.take(table.in_rank(rank)) for table in tables)
     environment = _environment(recording, rank)
     found = {}
     for place, columns in COLUMNS.items():
@@ -53,8 +55,8 @@ def _environment(recording: Recording, rank: int) -> dict[str, Any]:
     return own or recording.environment
 
 
-def _largest(*columns: pd.Series[Any]) -> int | None:
-    return max((int(column.max()) for column in columns if column.notna().any()), default=None)
+def _largest(*columns: Floats) -> int | None:
+    return max((int(np.nanmax(one)) for one in columns if not np.isnan(one).all()), default=None)
 
 
 def _parts(environment: dict[str, Any], place: str) -> dict[str, int]:

@@ -28,6 +28,7 @@ class RecordedLoop:
     loader: str | None  # the same, or one zipped with it that is waited for longer
     environment: Mapping[str, Any]  # this rank's
     steps: Table
+    all_steps: Table  # as recorded, with those that a long monitored run has thinned
     batches: Table  # this loader's, in order, unconsumed ones included
     epochs: Table
     calls: Table
@@ -65,12 +66,17 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
     condensed = condense(recording)
     steps, calls = condensed.steps, condensed.calls
     batches, epochs = Table.of(recording.batches), Table.of(recording.epochs)
+    all_steps = Table.of(recording.steps)
+    is_thinned = len(steps) < len(all_steps)
     steps = steps.take(~np.isnan(steps["duration"]))
     batches = batches.take(np.lexsort((batches["batch"], batches["epoch"])))
     loaders = sorted({*steps.labels("loader"), *batches.labels("loader")})
     key_of_step, key_of_batch = _loop_keys(steps, loaders), _loop_keys(batches, loaders)
 
     loop_of_step = 2 * key_of_step + evaluating(steps)
+
+    if is_thinned:
+        all_steps_of = groups(2 * _loop_keys(all_steps, loaders) + evaluating(all_steps))
 
     def by_loop(table: Table) -> dict[int, Integers]:
         return groups(pick(loop_of_step, step_rows(steps, table["rank"], table["step"])))
@@ -102,6 +108,12 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
         leader = named(key)
         if number % 2 and (number - 1 in steps_of or (leader is None and trains)):
             leader = f"{leader} (evaluation)" if leader else "evaluation"
+        passes = epochs.take(own_epochs)
+        if is_thinned:  # a pass's start-up is known only if its first batch was kept
+            begun = batches["epoch"][own_batches[batches["batch"][own_batches] == 0]]
+            is_seen = np.isin(passes["epoch"], begun)
+            times = ("iter_time", "shutdown_time")
+            passes = passes.replace(**{t: np.where(is_seen, passes[t], np.nan) for t in times})
         loop = RecordedLoop(
             recording=recording,
             rank=rank,
@@ -109,8 +121,9 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
             loader=named(source),
             environment=environment_of(recording, rank),
             steps=steps.take(rows),
+            all_steps=all_steps.take(all_steps_of[number]) if is_thinned else steps.take(rows),
             batches=batches.take(own_batches),
-            epochs=epochs.take(own_epochs),
+            epochs=passes,
             calls=_within(calls.take(calls_of.get(number, nothing)), steps["duration"][rows].max()),
         )
         loops.append(loop)

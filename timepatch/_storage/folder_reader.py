@@ -88,6 +88,7 @@ def _read_rank(rank: Rank, last_steps: int | None, other_runs: Sequence[str]) ->
                 steps.add(as_frame(part.pop("steps")))
             for name, table in part.items():
                 pieces.setdefault(name, []).append(table)
+        steps.zero_missing(STAGES)  # a part lacks the stages that ran in none of its own steps
         environment = index["environment"] | {"rank": rank.rank, "world_size": rank.world_size}
         environment["monitor"] = environment.get("monitor", {}) | {
             "state": rank.state,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,13 @@ class Filling:
                 self._missing[name].set(rows, True if column is None else column.isna().to_numpy())
             self._values[name].set(rows, values)
         self.filled = rows.stop
+
+    def zero_missing(self, names: Iterable[str]) -> None:
+        """In those of these columns of seconds that have any value."""
+        for name in names:
+            values = self._values[name].first(self.filled)
+            if values.flags.writeable:
+                values[np.isnan(values)] = 0
 
     def table(self, **constants: int) -> pd.DataFrame:
         """`constants` take the place of these columns of integers."""

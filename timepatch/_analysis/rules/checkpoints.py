@@ -17,9 +17,10 @@ _OF_ALL_TIME = 0.15  # a smaller share is a fair price for being able to resume
 
 
 def checkpoint_stall(loop: Loop) -> RuleResult | None:
-    saves = saves_between_steps(loop.recording, loop.rank, since=loop.steps["start"][0])
-    stalls = groups(np.searchsorted(loop.steps["start"], saves["start"]))  # by the steps before
-    spent, training = total(saves["duration"]), total(loop.steps["duration"])
+    steps = loop.all_steps
+    saves = saves_between_steps(loop.recording, loop.rank, since=steps["start"][0])
+    stalls = groups(np.searchsorted(steps["start"], saves["start"]))  # by the steps before
+    spent, training = total(saves["duration"]), total(steps["duration"])
     if len(stalls) < _LEAST_SAVES or spent < _OF_ALL_TIME * (spent + training):
         return None
 
@@ -28,7 +29,7 @@ def checkpoint_stall(loop: Loop) -> RuleResult | None:
         period=round(median(np.diff(list(stalls)).astype(np.float64))),
         extra_time=spent / len(stalls),
         stalls=len(stalls),
-        first_step=int(loop.steps["step"][min(stalls) - 1]),
+        first_step=int(steps["step"][min(stalls) - 1]),
         share=spent / (spent + training),
         runs_with=None,
     )

@@ -23,16 +23,16 @@ def evaluation_stall(loop: Loop) -> RuleResult | None:
     steps = steps.take(evaluating(steps) & steps.in_rank(loop.rank))
     if loop.mode != "train" or not len(steps):
         return None
-    after = np.searchsorted(loop.steps["step"], steps["step"])  # how many training steps
+    after = np.searchsorted(loop.all_steps["step"], steps["step"])  # how many training steps
     if loop.loader and not loop.is_restarted:
-        epoch = np.full(len(loop.steps) + 1, np.nan)
+        epoch = np.full(len(loop.all_steps) + 1, np.nan)
         used = loop.step_of_batch >= 0
-        epoch[loop.step_of_batch[used]] = loop.batches["epoch"][used]
+        epoch[loop.counters[0][loop.step_of_batch[used]]] = loop.batches["epoch"][used]
         in_epoch = epoch[after - 1] == epoch[after]
         if len(np.unique(after[in_epoch])) < _LEAST_EVALUATIONS:
             return None
     stalls = groups(after)
-    spent, training = total(steps["duration"]), total(loop.steps["duration"])
+    spent, training = total(steps["duration"]), total(loop.all_steps["duration"])
     if len(stalls) < _LEAST_EVALUATIONS or spent < _OF_ALL_TIME * (spent + training):
         return None
 

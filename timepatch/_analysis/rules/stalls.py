@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -131,7 +132,9 @@ def _likely_periods(slow_steps: Integers) -> list[int]:
     # A stray slow step splits a gap in two, so gaps over one and two others count too.
     gaps = np.concatenate([slow_steps[apart:] - slow_steps[:-apart] for apart in (1, 2, 3)])
     commonest = Counter(gaps.tolist()).most_common(_PERIODS_TRIED)
-    return sorted(gap for gap, _ in commonest if gap >= _SHORTEST_PERIOD)
+    # Of a long run only stretches are examined, so every gap may be several periods long.
+    shared = math.gcd(*(gap for gap, _ in commonest[:_LEAST_STALLS]))
+    return sorted({gap for gap, _ in (*commonest, (shared, 0)) if gap >= _SHORTEST_PERIOD})
 
 
 def _describe_stalls(

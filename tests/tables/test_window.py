@@ -1,0 +1,144 @@
+"""A run that is written a part at a time, from a window on its rows, equals one built whole."""
+
+import random
+from types import SimpleNamespace
+
+import jobs_in_parts
+import pandas as pd
+import pytest
+import torch
+
+import timepatch
+from timepatch._recording import rows
+from timepatch._recording.feed import Description, Opening, Update
+from timepatch._storage import folder
+from timepatch._tables import window
+from timepatch._tables.build import build
+from timepatch._writer.writer import Writer
+
+COSTS = ((rows.CALL, rows.TimerCost(30, 70)), (rows.NODE, rows.TimerCost(50, 0)))
+
+
+def no_loader_but_for_evaluation(pause):
+    model = jobs_in_parts.Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    loader = torch.utils.data.DataLoader(jobs_in_parts.Samples(), 3)
+    with timepatch.profile() as run:
+        for _ in range(2):
+            model.train()
+            for _ in range(12):
+                model(torch.ones(2)).sum().backward()
+                pause(run)
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                for x in loader:
+                    model(x)
+                    pause(run)
+    return run
+
+
+def evaluation_while_batches_lie_ready(pause):
+    model = jobs_in_parts.Net()
+    training, validation = (
+        torch.utils.data.DataLoader(jobs_in_parts.Samples(), 3, num_workers=1) for _ in range(2)
+    )
+    with timepatch.profile() as run:
+        for number, x in enumerate(training):
+            model(x).sum().backward()
+            pause(run)
+            for y in validation if number % 5 == 3 else ():
+                with torch.no_grad():
+                    model(y)
+                pause(run)
+    return run
+
+
+def written_and_whole(job, path, chance):
+    """The job's rows go to a writer in updates that were cut at arbitrary moments."""
+    snapshots = []
+    run = job(lambda run: chance() and snapshots.append(run._session.snapshot()))
+    last = run._session.snapshot()
+    blocks = [block._replace(costs=COSTS) for block in last.blocks]
+    launch, updates, sent = folder.launch(0, 1, 0), [], 0
+    for snapshot in [*snapshots, last]:
+        described = Description(snapshot.sites, snapshot.watched, snapshot.environment, launch)
+        new, sent = blocks[sent : len(snapshot.blocks)], len(snapshot.blocks)
+        updates.append(Update(snapshot.end, new, b"", 0, described))
+    updates[-1] = updates[-1]._replace(is_last=True, end_usage=last.end_usage)
+    directory = folder.claim(path, 1000, launch)
+    program = SimpleNamespace(next_update=lambda timeout: updates.pop(0), memory=None)
+    Writer(Opening(str(directory), 1000, 1, last.pid, last.start), program, lambda _: None).run()
+    return timepatch.load(path)._recording(), build(last._replace(blocks=blocks))
+
+
+def in_order(table, columns):
+    table = table.astype({name: object for name in table.select_dtypes("category")})
+    return table.sort_values(columns, kind="stable", ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        jobs_in_parts.spans_round_epochs,
+        jobs_in_parts.persistent_workers,
+        jobs_in_parts.a_stream_in_a_worker,
+        no_loader_but_for_evaluation,
+        evaluation_while_batches_lie_ready,
+    ],
+)
+def test_a_run_written_in_parts_equals_one_build(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(window, "_PART_BYTES", 1)
+    monkeypatch.setattr(window, "_SETTLING", 0)
+    seals, forget = [], window.Window._forget
+    monkeypatch.setattr(window.Window, "_forget", lambda *args: seals.append(forget(*args)))
+    chance = random.Random(1)
+    written, whole = written_and_whole(job, tmp_path, lambda: chance.random() < 0.13)
+    assert len(seals) >= 2
+
+    for name, order in (
+        ("steps", ["step"]),
+        ("batches", ["loader", "epoch", "batch"]),
+        ("epochs", ["start"]),
+        ("events", ["start"]),
+        ("layers", ["name"]),
+    ):
+        one, other = (in_order(getattr(each, name), order) for each in (written, whole))
+        for table in (one, other) if name == "steps" else ():  # a span is seen once it has ended
+            table["other"] += table.pop("call").fillna(0)
+        for column in ("worker_memory", "worker_allocated") if name == "batches" else ():
+            other[column] = other[column].mask(one[column].isna())  # one reading may be let go
+        pd.testing.assert_frame_equal(one, other, obj=name)
+
+    def calls(recording):
+        table = recording.calls
+        is_span = table["name"].isin(["all", "epoch"])
+        parents = table["name"].astype(object).mask(is_span).reindex(table["parent"].fillna(-1))
+        table = table.assign(parent=parents.to_numpy()).drop(columns="id")
+        table.loc[is_span, ["self_time", "overhead"]] = 0
+        return in_order(table, ["start", "duration"])
+
+    pd.testing.assert_frame_equal(calls(written), calls(whole))
+    for key in (["step"], ["file", "line", "code"]):  # estimates depend on the steps around
+        one, other = (in_order(each.lines[key].drop_duplicates(), key) for each in (written, whole))
+        pd.testing.assert_frame_equal(one, other)
+    assert written.environment.pop("monitor")["state"] == "finished"
+    assert written.environment == whole.environment
+
+
+def test_calls_outside_steps_are_sealed_too_each_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(window, "_PART_BYTES", 2000)
+    monkeypatch.setattr(window, "_MOST_BYTES", 2000)
+
+    def job(pause):
+        with timepatch.Recorder() as run:
+            for _ in range(6):
+                for _ in range(100):
+                    with run.span("outer"), run.span("inner"):
+                        pass
+                pause(run)
+        return run
+
+    written, whole = written_and_whole(job, tmp_path, lambda: True)
+    pd.testing.assert_frame_equal(written.calls, whole.calls)
+    assert len(list(tmp_path.glob("*/part-*"))) > 2
