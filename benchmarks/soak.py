@@ -189,7 +189,7 @@ def report_cost(folder):
 
 
 def monitored(steps=MONITORED_STEPS, keep=None):
-    """The job is as small as one with a loader, layers and an optimizer can be."""
+    """The job is tiny, and only learns from some steps, so that a million take minutes."""
     model, x = nn.Sequential(nn.Linear(1, 1, bias=False)), torch.ones(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 1e-9, foreach=False)
     loader = DataLoader(Samples(steps // 10), collate_fn=list)
@@ -200,9 +200,10 @@ def monitored(steps=MONITORED_STEPS, keep=None):
             watch.start()
             for _ in range(10):
                 for _ in loader:
-                    model(x).backward()
+                    loss = model(x)
                     watch.step += 1
-                    if watch.step % 8 == 0:
+                    if watch.step % 50 == 0:
+                        loss.backward()
                         optimizer.step()
                         optimizer.zero_grad()
             watch.is_over.set()
