@@ -85,7 +85,7 @@ def about_folder(recording: Recording, rank: int) -> Iterator[str]:
         return
     steps = _steps_of(recording, rank)
     if facts.get("state") == "running":
-        yield "The run is still going: this is what it has written so far."
+        yield "The run was still going when this was read."
     elif facts.get("state") == "finished" and not facts.get("is_complete"):
         yield "The run's last steps are missing: they could not be written."
     if damaged := sum(len(own.get("damaged") or ()) for own in every_rank.values()):

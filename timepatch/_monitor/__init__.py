@@ -8,7 +8,6 @@ import math
 import multiprocessing.util
 import numbers
 import os
-import shutil
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -66,11 +65,11 @@ def monitor(
         profile_targets(targets, budget=float(budget), recorder=recorder)
         recorder._start_log()
         feeder.switch_on()
-    except BaseException:
+    except BaseException as error:
         session.stop()
         feeder.abandon()
-        if hasattr(feeder, "directory"):
-            shutil.rmtree(feeder.directory, ignore_errors=True)
+        if type(error) in (TypeError, ValueError):
+            error.args = (str(error).replace("profile()", "monitor()"),)
         raise
     recorder._stop_at_exit()
     return recorder
@@ -123,6 +122,8 @@ class MonitorRecorder(Recorder):
 
         if self._cached is not None:
             return self._cached
+        if self._session.stopped:  # by a window of `profile`, which was given this recorder
+            self.stop()
         self._feeder.flush()
         rank = read_rank(self._feeder.directory)
         recording = read_run([rank])

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.lines.probe import Lines
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.runtime.environment import Environment, rank_and_world_size
@@ -21,7 +24,7 @@ from timepatch._recording import clock
 from timepatch._recording.feed import Description, Opening, Reply, Update, lasting, sender_of
 from timepatch._recording.rows import ROW, Block, Snapshot
 from timepatch._storage import folder
-from timepatch._storage.paths import GivenPath, shown
+from timepatch._storage.paths import GivenPath, folder_path, shown
 
 _LONGEST_TICK, _SHORTEST_TICK = 0.5, 0.02  # seconds between updates, which is what a kill can lose
 _MOST_BACKLOG = (
@@ -45,8 +48,9 @@ class Feeder(Probe):
         self.on_tick: list[Callable[[], None]] = []
         self.whereabouts: str | None = None  # where the loop is, for the report of a killed run
         self._link: Link | None = None
+        self._made: list[Path] = []
         self._sending, self._answered = threading.RLock(), threading.Condition()
-        self._is_over = threading.Event()
+        self._is_over, self._has_finished = threading.Event(), threading.Event()
         self._requests = self._last_answer = self._step_end = 0
         self._next_look = 1  # in steps, at the machine
         self._machine: dict[str, Any] = {}
@@ -60,7 +64,9 @@ class Feeder(Probe):
         """Take a directory and start the writer. Nothing is patched yet."""
         self.every, self._number = every, next(_runs)
         self._launch = folder.launch(*rank_and_world_size(), self._number)
+        is_new = not folder_path(given).exists()
         self.directory = folder.claim(given, every, self._launch)
+        self._made = [self.directory, self.directory.parent][: 1 + is_new]
         self._link = Link(self._on_reply)
 
     def start(self) -> None:
@@ -102,17 +108,24 @@ class Feeder(Probe):
             return
         request = self._update(asks=True, is_last=True)
         self._link = None
-        is_written = self._await(request)
-        if self._is_writer_gone:
-            folder.mark_ended(self.directory, folder.FINISHED)
-        link.close(folder.BEAT * is_written)
-        self._ticker.join(folder.BEAT)
+        try:
+            self._await(request)
+        finally:
+            is_written = self._last_answer >= request > 0
+            self._has_finished.set()
+            self._ticker.join(folder.BEAT if is_written else _PATIENCE / 10)
+            link.close(folder.BEAT * is_written)
 
     def abandon(self) -> None:
         """`monitor` has failed before anything was sent."""
         link, self._link, self._has_warned = self._link, None, True
         if link is not None:
             link.close(0)
+        for made in self._made:
+            if made == self.directory:
+                shutil.rmtree(made, ignore_errors=True)
+            with contextlib.suppress(OSError):  # another rank may be using the folder
+                made.rmdir()
 
     def _run(self) -> None:
         while not self._is_over.wait(self._tick):
@@ -122,6 +135,9 @@ class Feeder(Probe):
                 self._update()
             except Exception as error:
                 self._warn(f"{type(error).__name__}: {error}")
+        # The writer does this too, but may be gone, or too far behind to hear of the end.
+        self._has_finished.wait()
+        folder.mark_ended(self.directory, folder.FINISHED)
 
     def _update(self, *, asks: bool = False, is_last: bool = False) -> int:
         """If it `asks` for a write, the number of that request is returned."""
@@ -132,7 +148,7 @@ class Feeder(Probe):
                 return 0
             snapshot = session.snapshot() if asks else None
             now = snapshot.end if snapshot else clock.now()
-            step_end = max(self._step_end, session.steps.last_end)
+            steps, step_end = session.steps.done, max(self._step_end, session.steps.last_end)
             # Other probes' `collect` waits for the device, or walks the program's objects.
             session.probe(Lines).collect()
             blocks, device_times = journal.take(), bytes(journal.device_times)
@@ -143,7 +159,8 @@ class Feeder(Probe):
             if self._is_writer_gone:
                 return 0
             if link.backlog > _MOST_BACKLOG and not is_last:
-                self._drop(blocks, now)
+                self._gap = now, steps + 1  # the step under way is lost too
+                self._drop(blocks)
                 return 0
             self._requests += asks
             update = Update(
@@ -151,6 +168,7 @@ class Feeder(Probe):
                 blocks=[*self._dropped.values(), *blocks],
                 device_times=device_times,
                 step_end=step_end,
+                steps=steps,
                 description=self._description(snapshot),
                 whereabouts=self.whereabouts,
                 gap=self._gap,
@@ -162,14 +180,13 @@ class Feeder(Probe):
             self._dropped, self._gap = {}, None
             return update.request
 
-    def _drop(self, blocks: list[Block], now: int) -> None:
+    def _drop(self, blocks: list[Block]) -> None:
         for block in blocks:
             earlier = self._dropped.pop(sender_of(block), None)
             self._dropped[sender_of(block)] = lasting([earlier, block] if earlier else [block])
         workers = [sender for sender in self._dropped if sender[0] != os.getpid()]
         for sender in workers[:-_SENDERS_KEPT]:
             del self._dropped[sender]
-        self._gap = now, self.session.steps.done
         self._warn("the disk does not keep up")
 
     def _description(self, snapshot: Snapshot | None) -> Description | None:
@@ -178,7 +195,9 @@ class Feeder(Probe):
         if self._launch["world_size"] == 1:  # the process group may be made after we start
             self._launch = folder.launch(*rank_and_world_size(), self._number)
         sites, watched = session.sites.all.copy(), frozenset(session.steps.watched.copy())
-        described = len(sites), watched, self._launch
+        on_device: dict[str, Any] = {}
+        session.probe(DeviceTimer).describe(on_device)  # the labels that its marks refer to
+        described = len(sites), watched, self._launch, on_device
         if snapshot is None and described == self._described and now < self._next_description:
             return None
         environment = snapshot.environment if snapshot else self._environment()
@@ -197,14 +216,13 @@ class Feeder(Probe):
                     probe.describe(environment)
         return environment
 
-    def _await(self, request: int) -> bool:
+    def _await(self, request: int) -> None:
         with self._answered:
             is_written = self._answered.wait_for(
                 lambda: self._last_answer >= request or self._is_writer_gone, _PATIENCE
             )
         if not is_written:
             self._warn(f"the disk has not answered for {_PATIENCE:.0f} s")
-        return is_written
 
     def _on_reply(self, reply: Reply | None) -> None:
         if reply is not None and reply.failure is not None:

@@ -52,6 +52,7 @@ class Update(NamedTuple):
     device_times: bytes
     step_end: int  # when a step was last seen to end
     description: Description | None = None
+    steps: int = 0  # about how many have ended
     whereabouts: str | None = None
     # Where updates had to be dropped before this one: when the last was, and the steps by then.
     gap: tuple[int, int] | None = None

@@ -42,6 +42,13 @@ _ENVIRONMENT: dict[Any, Any] = {
     "memory_limit": {"host": _COUNT, "host_source": str, "device": _COUNT},
     "memory_held": {str: {str: _COUNT}},
     "padding": {str: {str: {str: _MEAN_COUNT}}},
+    "monitor": {
+        **dict.fromkeys(("state", "whereabouts"), str),
+        **dict.fromkeys(("memory", "missing_steps"), _COUNT),
+        "seconds": _Number(0, MAX_SECONDS, whole=False),
+        "stepless_share": _Number(0, 1, whole=False),
+        **dict.fromkeys(("damaged", "other_runs"), list),
+    },
     "loaders": {
         str: {
             "num_workers": _WORKERS,
@@ -90,7 +97,7 @@ def _check_shape(value: Any, shape: Any, name: str) -> None:
         kinds = (int,) if shape.whole else (int, float)
         fits = type(value) in kinds and shape.least <= value <= shape.most
     else:
-        fits = isinstance(value, str if shape is str else dict)
+        fits = isinstance(value, shape if shape in (str, list) else dict)
     if not fits:
         raise Refused(f"is damaged: its {name} is {value!a:.40}, which no real run has")
     for key, inner in shape.items() if isinstance(shape, dict) else ():

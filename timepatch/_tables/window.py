@@ -78,6 +78,11 @@ class Window:
         self._sealed_until = self._whole_from = self._seconds(time)
         self.sealed_steps = max(self.sealed_steps, steps)
 
+    def discard(self) -> None:
+        """Give up all that is not sealed."""
+        self._forget(np.inf, set())
+        self.skip(self._latest.time, self._latest.steps + 1)
+
     def build(self, *, seal_all: bool = False) -> Built:
         """Seals a part if the window is full. `seal_all` leaves nothing that has ended."""
         snapshot = self._snapshot()
@@ -110,7 +115,8 @@ class Window:
         self._sealed_ids += len(tables["calls"])
         self._remember(sealed)
         overlap = max(first + count - _OVERLAP, 0)
-        self._forget(np.inf if seal_all else steps["start"][overlap], tail["batches"])
+        awaited = set(tail["batches"]["fetch_start"].dropna())
+        self._forget(np.inf if seal_all else steps["start"][overlap], awaited)
         return Built(sealed | {"epochs": recording.epochs}, tail | whole, environment)
 
     def _seconds(self, time: int) -> float:
@@ -203,9 +209,8 @@ class Window:
         reasons = recording.environment["not_measured"].items()
         return recording.environment | {"not_measured": {n: r for n, r in reasons if n not in seen}}
 
-    def _forget(self, before: float, unsealed_batches: pd.DataFrame) -> None:
-        """Of the blocks that had ended by then, only those stay that loaded such a batch."""
-        awaited = set(unsealed_batches["fetch_start"].dropna())
+    def _forget(self, before: float, awaited: set[float]) -> None:
+        """A block that had ended by then stays only if it has a fetch with an `awaited` start."""
 
         def stays(entry: tuple[float, Block]) -> bool:
             time, block = entry

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # Only in a detailed step is the loading in the loop's own process told apart from its wait.
 _GETTING_DATA = ("dataset", "transform", "collate", "wait")
+_DAY = 86_400  # seconds; a far longer timeout would overflow
 
 
 class Writer:
@@ -63,7 +64,7 @@ class Writer:
                 self._write()
                 self._answer(request)
                 # An update is a tick old at most, and then has to wait, and to be written.
-                took, every = time.monotonic() - began, self._opening.every
+                took, every = time.monotonic() - began, min(self._opening.every, _DAY)
                 due, has_news = began + max(every - self._opening.tick - took, 2 * took), False
             elif self._window.is_full:
                 self._build()
@@ -87,7 +88,12 @@ class Writer:
         self._failure = None
 
     def _build(self, *, seal_all: bool = False) -> Built:
-        built = self._window.build(seal_all=seal_all)
+        try:
+            built = self._window.build(seal_all=seal_all)
+        except Exception as error:  # a fault of ours must cost these rows, and not all later ones
+            self._failure = f"its writer failed with {type(error).__name__}: {error}"
+            self._window.discard()
+            built = self._window.build()
         if built.sealed is not None:
             self._figures.add(built.sealed["steps"])
             try:

@@ -1,0 +1,105 @@
+"""A program that forks a small monitored job for each way of ending. It imports torch only once.
+
+Each job trains for STEPS steps into the folder of its name, unless it says otherwise.
+"""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+import timepatch
+from timepatch._storage.folder import latest_run
+
+STEPS = 12
+
+
+class Numbers(torch.utils.data.Dataset):
+    hangs_at = None
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        if index == self.hangs_at:
+            time.sleep(1000)
+        return torch.ones(4)
+
+
+def train(steps=STEPS, then=lambda: None, **loading):
+    model = torch.nn.Linear(4, 1)
+    for step, x in enumerate(torch.utils.data.DataLoader(Numbers(), **loading)):
+        if step == steps:
+            return then()
+        model(x).sum().backward()
+    return None
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def wait_until_sent(run):
+    ticks = []
+    run._feeder.on_tick.append(lambda: ticks.append(1))
+    wait_until(lambda: len(ticks) > 1 and not run._feeder._link.backlog)
+
+
+def kill_writer(folder):
+    wait_until(lambda: latest_run(folder)[0].steps >= STEPS)
+    os.kill(latest_run(folder)[0].identity["writer"]["pid"], signal.SIGKILL)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed(folder):
+    run = timepatch.monitor(folder, every=1000)
+    train(then=lambda: (wait_until_sent(run), die()))
+
+
+def crashed_before_any_step(folder):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    run = timepatch.monitor(folder, every=1000)
+    with timepatch.span("set-up"):
+        pass
+    wait_until_sent(run)
+    ctypes.string_at(0)
+
+
+def lost_while_hung(folder):
+    Numbers.hangs_at = STEPS
+    timepatch.monitor(folder, every=0.5)
+    threading.Thread(target=lambda: (kill_writer(folder), die())).start()
+    train()
+
+
+def raised(folder):
+    timepatch.monitor(folder)  # nobody keeps the recorder, or stops it
+    train(then=lambda: 1 / 0, num_workers=1)
+
+
+def lost_its_writer(folder):
+    run = timepatch.monitor(folder, every=0.5)
+    train(then=lambda: kill_writer(folder))
+    wait_until(lambda: run._feeder._is_writer_gone)
+    train()
+    Path(folder, "state").write_text(latest_run(folder)[0].state)
+
+
+if __name__ == "__main__":
+    for job in killed, crashed_before_any_step, lost_while_hung, raised, lost_its_writer:
+        if not os.fork():
+            os.dup2(os.open(f"{job.__name__}.err", os.O_WRONLY | os.O_CREAT), 2)
+            job(job.__name__)
+            sys.exit()
+    for _ in range(5):
+        os.wait()

@@ -1,0 +1,226 @@
+"""`monitor` loses nothing to a kill, never holds up a step, and keeps runs apart."""
+
+import errno
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from commands import finished, write
+from monitored_endings import STEPS, train
+
+import timepatch
+from timepatch._capture.session import sessions
+from timepatch._monitor import feeder
+from timepatch._storage import folder
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits another process")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def writer_of(path):
+    return psutil.Process(
+        wait_until(lambda: folder.latest_run(path)[0].identity.get("writer"))["pid"]
+    )
+
+
+def words(run):
+    return " ".join(str(run.report()).split())
+
+
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    path = tmp_path_factory.mktemp("endings")
+    done = finished(path, sys.executable, Path(__file__).with_name("monitored_endings.py"))
+    assert done.returncode == 0, done.stderr
+    return path
+
+
+@on_linux
+@pytest.mark.parametrize("name", ["killed", "lost_while_hung"])
+def test_a_killed_run_has_every_step_and_says_where_it_ended(endings, name):
+    run = timepatch.load(endings / name)
+    steps = run.steps()
+    assert steps["step"].tolist() == list(range(STEPS))
+    assert steps[["duration", "wait", "memory"]].notna().all(axis=None)
+    assert words(run).startswith(
+        f"The run ended abruptly after step {STEPS - 1} (epoch 0, batch 11)"
+    )
+    assert "MB of memory in use" in words(run)
+    assert run.environment["monitor"]["memory"] == pytest.approx(steps["memory"].max(), rel=0.2)
+    assert words(timepatch.load(run.save(endings / f"{name}.parquet"))) == words(run)
+
+
+@on_linux
+def test_a_crash_before_any_step_keeps_the_calls_so_far(endings):
+    run = timepatch.load(endings / "crashed_before_any_step")
+    assert "set-up" in run.to_dataframe()["name"].tolist()
+    assert words(run).startswith("The run ended abruptly before its first step was over")
+
+
+@on_linux
+def test_an_exception_is_a_normal_end(endings):
+    run = timepatch.load(endings / "raised")
+    assert "ZeroDivisionError" in (endings / "raised.err").read_text()
+    assert "TimepatchWarning" not in (endings / "raised.err").read_text()
+    assert run.environment["monitor"]["state"] == "finished"
+    assert run.batches()["fetch_time"].count() >= len(run.steps()) >= STEPS
+    assert "abrupt" not in words(run)
+
+
+@on_linux
+def test_a_program_outlives_its_writer_with_one_warning(endings):
+    assert (endings / "lost_its_writer.err").read_text().count("TimepatchWarning") == 1
+    assert (endings / "lost_its_writer" / "state").read_text() == "running"
+    report = words(timepatch.load(endings / "lost_its_writer"))
+    assert "last steps are missing" in report
+    assert "abrupt" not in report
+
+
+def test_the_recorder_and_the_folder_answer_during_and_after_each_run(tmp_path):
+    (tmp_path / "process-0001").mkdir()
+    theirs = [tmp_path / name for name in ("notes.txt", "index.json", "process-0001/part-0.zip")]
+    for file in theirs:
+        file.write_text("mine")
+    with timepatch.monitor(tmp_path) as first:
+        train(5)
+        assert len(first.steps()) == 5  # those that have ended
+        assert first.steps()["detailed"][0]
+        assert first.environment["monitor"]["state"] == "running"
+        assert "still going" in words(timepatch.load(tmp_path))
+        writer = writer_of(tmp_path)
+        assert writer not in psutil.Process().children()
+    wait_until(lambda: not writer.is_running() or writer.status() == psutil.STATUS_ZOMBIE)
+    assert timepatch.load(first.save(tmp_path / "run.parquet")).steps().equals(first.steps())
+    assert first.layers()["name"].tolist() == ["Linear"]
+
+    with timepatch.monitor(f"{tmp_path}/") as second:
+        train(2)
+    second.stop()
+    latest = timepatch.load(f"{tmp_path}/")
+    assert latest.steps().equals(second.steps())
+    assert "1 other run" in words(latest)
+    (earlier,) = latest.environment["monitor"]["other_runs"]
+    assert timepatch.load(tmp_path / earlier).steps().equals(first.steps())
+    assert all(file.read_text() == "mine" for file in theirs)
+
+
+@on_linux
+def test_a_full_disk_costs_one_warning_and_is_tried_again(tmp_path):
+    with warnings.catch_warnings(record=True) as caught, timepatch.monitor(tmp_path) as run:
+        warnings.simplefilter("always")
+        writer, no_limit = writer_of(tmp_path), psutil.RLIM_INFINITY
+        writer.rlimit(psutil.RLIMIT_FSIZE, (100, no_limit))
+        for _ in range(3):
+            train(3)
+            assert run.steps().empty
+        writer.rlimit(psutil.RLIMIT_FSIZE, (no_limit, no_limit))
+    assert [os.strerror(errno.EFBIG) in str(each.message) for each in caught] == [True]
+    assert len(run.steps()) == 12
+    assert len(list(tmp_path.glob("*/part-*"))) == 1
+    assert not list(tmp_path.glob("*/.timepatch-*"))
+
+
+@on_linux
+def test_a_hung_disk_holds_up_no_step_and_takes_bounded_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(feeder, "_MOST_BACKLOG", 100_000)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        timepatch.monitor(tmp_path, every=0.1) as run,
+    ):
+        warnings.simplefilter("always")
+        writer, link, model = writer_of(tmp_path), run._feeder._link, torch.nn.Linear(1, 1)
+        batches, taken = iter(torch.utils.data.DataLoader(range(10**9))), []
+
+        def step():
+            taken.append(next(batches))
+            model(torch.ones(1))
+            return len(taken)
+
+        writer.send_signal(signal.SIGSTOP)
+        try:
+            while not run._feeder._gap:
+                step()
+            backlog = link.backlog
+            for _ in range(500):
+                step()
+            assert link.backlog == backlog
+        finally:
+            writer.send_signal(signal.SIGCONT)
+        wait_until(lambda: not run._feeder._gap)
+        for _ in range(20):
+            step()
+    assert ["does not keep up" in str(each.message) for each in caught] == [True]
+    steps, used = run.steps(), run.batches().dropna(subset="step")
+    assert steps["step"].is_monotonic_increasing
+    assert used["batch"].tolist()[-20:] == list(range(len(taken) - 20, len(taken)))
+    assert (used["step"] - used["batch"]).abs().max() <= 1
+    assert run.environment["monitor"]["missing_steps"] == pytest.approx(
+        len(taken) - len(steps), abs=1
+    )
+    assert "Missing from the folder" in words(run)
+
+
+@pytest.mark.parametrize(
+    ("path", "targets", "options", "error", "cause"),
+    [
+        (torch.nn.Linear(1, 1), (), {}, TypeError, "the folder first"),
+        ("", (), {}, ValueError, "empty"),
+        ("file", (), {}, NotADirectoryError, "not a folder"),
+        ("file/runs", (), {}, NotADirectoryError, "cannot write to"),
+        ("runs{rank}", (), {}, ValueError, "ranks share one folder"),
+        ("runs", (), {"budget": 5}, ValueError, "budget"),
+        ("runs", (), {"budget": "1%"}, TypeError, "budget"),
+        ("runs", (), {"every": 0}, ValueError, "every"),
+        ("runs", (), {"every": float("nan")}, ValueError, "every"),
+        ("runs", (3,), {}, TypeError, r"monitor\(\) found no model"),
+    ],
+)
+def test_a_bad_call_leaves_nothing(tmp_path, monkeypatch, path, targets, options, error, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    with pytest.raises(error, match=cause):
+        timepatch.monitor(path, *targets, **options)
+    assert not sessions
+    assert os.listdir() == ["file"]
+
+
+@on_linux
+def test_ranks_share_a_folder_through_a_restart_by_torchrun(tmp_path):
+    script = """
+        import os, torch, timepatch
+        from timepatch._storage.folder import runs
+
+        restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        run = timepatch.monitor("runs")
+        model = torch.nn.Linear(4, 1)
+        for x in torch.utils.data.DataLoader(torch.ones(3 + restarts, 4)):
+            model(x).sum().backward()
+        run._feeder.flush()
+        while not restarts:
+            if os.environ["RANK"] == "1" and [rank.steps for rank in runs("runs")[0]] == [3, 3]:
+                os.kill(os.getpid(), 9)
+            __import__("time").sleep(0.05)
+        """
+    write(tmp_path / "train.py", script)
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = finished(tmp_path, sys.executable, *launch.split(), "--max-restarts", "1", "train.py")
+    assert done.returncode == 0, done.stderr
+    latest = timepatch.load(tmp_path / "runs")
+    assert latest.steps().groupby("rank").size().to_dict() == {0: 4, 1: 4}
+    assert "abrupt" not in words(latest)
+    earlier = timepatch.load(tmp_path / "runs" / "process-0001")
+    assert earlier.steps().groupby("rank").size().to_dict() == {0: 3, 1: 3}
+    assert words(earlier).startswith("The run ended abruptly after step 2")
