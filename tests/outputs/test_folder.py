@@ -18,7 +18,7 @@ from timepatch._storage.folder_reader import read_run, step_history
 from timepatch._storage.folder_writer import FolderWriter
 from timepatch._storage.parts import as_part
 
-# Real: two ranks with a worker each, which were killed after 40 steps. Never make it anew.
+# A real run of two ranks, killed after 40 steps, but for its machine and date. Never make it anew.
 KEPT = Path(__file__).with_name("folder1")
 
 
@@ -36,7 +36,9 @@ def change(path, **values):
 
 
 def parts_of(directory, index="index.json"):
-    return [directory / part["name"] for part in json.loads((directory / index).read_text())["parts"]]
+    return [
+        directory / part["name"] for part in json.loads((directory / index).read_text())["parts"]
+    ]
 
 
 def test_a_folder_of_format_1_opens_whole():
@@ -149,7 +151,9 @@ def written_in_parts(recording, path, size):
         writer.add(as_part(some))
         writer.tidy()
     environment = recording.environment | {"monitor": {"is_complete": True}}
-    writer.publish(as_part({"epochs": recording.epochs}), {"steps": count, "environment": environment})
+    writer.publish(
+        as_part({"epochs": recording.epochs}), {"steps": count, "environment": environment}
+    )
     folder.mark_ended(directory, folder.FINISHED)
     return directory
 
@@ -169,7 +173,9 @@ def test_a_long_run_keeps_every_step_and_an_even_share_of_the_rest(tmp_path, mon
     assert run.batches()["step"].mean() == pytest.approx(1000, rel=0.1)
     assert (run.to_dataframe()["stage"] != "wait").sum() == pytest.approx(2000, rel=0.4)
     for column in ("forward", "backward"):
-        assert run.layers()[column].tolist() == pytest.approx(whole.layers()[column].tolist(), rel=0.02)
+        assert run.layers()[column].tolist() == pytest.approx(
+            whole.layers()[column].tolist(), rel=0.02
+        )
     (stall,) = (one for one in run.report().findings if one.code == "periodic_stall")
     assert stall.evidence["period"] == 50
     assert "Of the run's 2,000 steps" in words(tmp_path)

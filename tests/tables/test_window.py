@@ -73,7 +73,7 @@ def written_and_whole(job, path, chance):
 
 
 def in_order(table, columns):
-    table = table.astype({name: object for name in table.select_dtypes("category")})
+    table = table.astype(dict.fromkeys(table.select_dtypes("category"), object))
     return table.sort_values(columns, kind="stable", ignore_index=True)
 
 

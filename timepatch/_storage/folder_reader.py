@@ -76,7 +76,7 @@ def step_history(rank: Rank, since: int = 0) -> pd.DataFrame:
 
 def _read_rank(rank: Rank, last_steps: int | None, other_runs: Sequence[str]) -> Recording:
     def recording(index: Index, read: Reader, damaged: list[str]) -> Recording:
-        parts, shares = index["parts"], thinning.shares_for(index["recorded"])
+        parts, shares = index["parts"], thinning.shares_for(dict(index["recorded"]))
         if last_steps is not None:
             later = np.cumsum([part["steps"] for part in reversed(parts)])
             parts, shares = parts[-1 - int((later < last_steps).sum()) :], thinning.Shares()
