@@ -18,7 +18,9 @@ import torch
 from gpu_checks.backends import CannotRun, Cuda, Simulated
 from gpu_checks.jobs import JOBS
 from gpu_checks.models import MODELS
+from gpu_checks.monitoring import MONITORING
 from gpu_checks.outcome import Outcome
+from gpu_checks.rates import RATES
 
 import timepatch
 
@@ -43,7 +45,7 @@ def cuda_tests(backend):
     return Outcome(done.returncode == 0 and "passed" in summary, summary)
 
 
-CHECKS = {check.__name__: check for check in (cuda_tests, *MODELS, *JOBS)}
+CHECKS = {check.__name__: check for check in (cuda_tests, *MODELS, *RATES, *MONITORING, *JOBS)}
 
 
 def attempt(check, backend):
