@@ -48,6 +48,11 @@ def test_the_cause_is_named_also_from_few_detailed_steps(slow, name, detailed):
     assert finding["sudden_slowdown"].evidence["since_step"] == pytest.approx(60, abs=4)
 
 
+def test_a_hang_among_the_slow_steps_does_not_take_the_blame():
+    calls = {"log": turning(0, 20 * MS, 60), "save": lambda step: 60.0 * (step == 100)}
+    assert found(job(steps=120, calls=calls))["sudden_slowdown"].name == "log"
+
+
 def whole_machine(speed, step=30 * MS, steps=120):
     def cost(share):
         return lambda number: share * step * speed(number)

@@ -10,7 +10,7 @@ from timepatch._analysis.calls import LOADING
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.noise import beyond_noise
 from timepatch._recording.stages import STAGES
-from timepatch._tables.arrays import Flags, Floats, mean, total
+from timepatch._tables.arrays import Flags, Floats, mean
 
 # Steps are averaged in blocks, since starved workers make one long step and several short ones.
 _MOST_BLOCKS, _LEAST_BLOCK = 400, 2
@@ -19,6 +19,7 @@ _LEAST_RISE = 0.2  # of a step; a processor's own speed wanders by less
 _LEAST_LOST = 0.25  # seconds in all; less is a hiccup
 _AT_ONCE = 0.6  # of the rise must come at the jump, and still be there at the end
 _STEEPER = 4  # times the rise over the next few blocks
+_A_STALL = 3  # a step that alone takes this many times its block's usual time
 _ERROR_OF_MEDIAN = 0.93  # times the range between the quartiles, over the root of their number
 
 # If every part of a step slows alike it is the machine, which is news only if it lasts.
@@ -41,6 +42,7 @@ class Jump:
     step: int  # the number of the first slow one
     early: float  # the usual step before it
     late: float
+    block: int  # how many steps were averaged to find it
 
     @property
     def rise(self) -> float:
@@ -48,10 +50,14 @@ class Jump:
 
     def after(self, loop: Loop) -> Flags:
         """That loop's steps since the jump. It may be another rank's."""
-        return loop.steady & (loop.steps["step"] >= self.step)
+        return self._usual(loop, self.late) & (loop.steps["step"] >= self.step)
 
     def before(self, loop: Loop) -> Flags:
-        return loop.steady & (loop.steps["step"] < self.step)
+        return self._usual(loop, self.early) & (loop.steps["step"] < self.step)
+
+    def _usual(self, loop: Loop, level: float) -> Flags:
+        """Without stalls, which would take the blame though they are not the rise."""
+        return loop.steady & (loop.durations <= _A_STALL * self.block * level)
 
     def growth(self, loop: Loop, values: Floats) -> float:
         """By how much the mean of one value for each step has risen."""
@@ -74,10 +80,10 @@ def find_jump(loop: Loop) -> Jump | None:
 
     near, halfway = (cut - 2) * size, (early + late) / 2
     first = near + _first_slow(durations[near : near + 4 * size], halfway)
-    jump = Jump(_exact_step(loop, loop.warm_up + first, halfway), early, late)
+    jump = Jump(_exact_step(loop, loop.warm_up + first, halfway), early, late, size)
     if jump.rise * (len(durations) - first) < _LEAST_LOST:
         return None
-    lasts = min(total(durations[:first]), total(durations[first:])) >= _LASTING
+    lasts = min(early * first, late * (len(durations) - first)) >= _LASTING
     return jump if lasts or _is_not_the_machine(loop, jump) else None
 
 
@@ -107,8 +113,9 @@ def jump_among(blocks: Floats) -> int | None:
 
 
 def _best_cut(blocks: Floats) -> int:
-    """Where the later blocks stand out most. On a log scale, a single stall counts for little."""
+    """Where the later blocks stand out most. A few stalls count as no more than slow blocks."""
     logs = np.log(np.maximum(blocks, np.finfo(float).tiny))
+    logs = np.minimum(logs, np.sort(logs)[-_BLOCKS_EACH_SIDE])
     cuts = np.arange(_BLOCKS_EACH_SIDE, len(blocks) - _BLOCKS_EACH_SIDE + 1)
     shortfall = -np.cumsum(logs - logs.mean())[cuts - 1]
     return int(cuts[np.argmax(shortfall / np.sqrt(cuts * (len(blocks) - cuts)))])

@@ -121,7 +121,7 @@ def _describe(
 
 def sudden_slowdown(context: Context) -> RuleResult | None:
     loop, straggler = context.loop, context.straggler
-    jump = (straggler and straggler.since) or find_jump(loop)
+    jump = find_jump(loop) or (straggler.since if straggler else None)
     if jump is None:
         return None
     excess, stage, share = _place_of(loop, jump)

@@ -125,18 +125,18 @@ class _Run:
             run=ranks[0].directory,
             steps=max([self._history.steps, *(beat.steps for beat, _ in beats.values())]),
             is_stalled=bool(stalls),
-            alerts=(*stalls, *self._about_ranks(ranks), *trouble),
+            alerts=(*stalls, *self._about_ranks(ranks, bool(stalls)), *trouble),
             diagnosis=self._diagnosis,
             news=tuple(self._current),
             curves_of=ranks[0].rank if has_ranks else None,
         )
 
-    def _about_ranks(self, ranks: Sequence[Rank]) -> list[str]:
+    def _about_ranks(self, ranks: Sequence[Rank], is_stalled: bool) -> list[str]:
         """The verdict says which have ended abruptly. Their heartbeats may say where."""
         ended = [rank for rank in ranks if rank.state == ABRUPT]
         beats = {rank.rank: beat for rank in ended if (beat := read_heartbeat(rank.directory))}
         sentences = status.last_seen(beats, has_ranks=ranks[0].world_size > 1)
-        if self._diagnosis is None and not ended and any(one.state == RUNNING for one in ranks):
+        if self._diagnosis is None and not is_stalled and ranks[0].state == RUNNING:
             sentences.append(
                 f"No step is on disk yet: they are written every {ranks[0].every:g} s."
             )

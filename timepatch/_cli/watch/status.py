@@ -29,7 +29,7 @@ def about_stalls(beats: Mapping[int, tuple[Heartbeat, float]], has_ranks: bool) 
             alike.setdefault("silent", []).append(rank)
         elif beat.loop:
             busy = tuple(one.location for one in beat.workers if one.doing != IDLE)
-            alike.setdefault((beat.loop.location, beat.loop.inside, busy), []).append(rank)
+            alike.setdefault((beat.loop.location, beat.loop.doing, busy), []).append(rank)
     sentences = []
     groups = sorted(alike.values(), key=len)  # the odd one out is the likeliest cause
     for ranks in groups[:_MOST_GROUPS]:
