@@ -78,6 +78,13 @@ def test_piped_it_prints_plain_lines_without_torch(slowed):
     assert "new finding, sudden_slowdown: Since step 60 steps are 3.0x slower" in done.stdout
 
 
+def test_piped_it_ends_when_its_reader_has_gone(tmp_path):
+    with started(tmp_path, *TIMEPATCH, "watch", "absent") as watcher:
+        assert "waiting for a run" in watcher.stdout.readline()
+        watcher.stdout.close()
+        assert (watcher.wait(60), watcher.stderr.read()) == (0, "")
+
+
 def test_it_follows_a_folder_that_comes_grows_restarts_and_goes(tmp_path, fake, monkeypatch):
     monkeypatch.setattr(follower, "_RESTS", 0)
     watcher = Follower(folder := tmp_path / "run")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -42,21 +43,18 @@ def watch(options: argparse.Namespace) -> int:
 
 def _scenes(follower: Follower) -> Iterator[Scene]:
     while True:
-        scene = follower.look()
-        yield scene
-        if scene.state == "finished":
-            return
+        yield follower.look()
         time.sleep(_LOOK_EVERY)
 
 
 def _until_over(scenes: Iterator[Scene]) -> Iterator[Scene]:
-    """A pipe has nobody to press Ctrl-C, so it also ends with a killed run that stays dead."""
-    last_alive = -_AWAITS_RESTART
+    """A pipe has nobody to press Ctrl-C, so it ends with a run that is not restarted."""
+    last_alive = -math.inf
     for scene in scenes:
         yield scene
         if scene.state == "running":
             last_alive = time.monotonic()
-        elif scene.state == "abrupt" and time.monotonic() - last_alive >= _AWAITS_RESTART:
+        elif scene.state != "absent" and time.monotonic() - last_alive >= _AWAITS_RESTART:
             return
 
 
