@@ -21,6 +21,7 @@ from gpu_checks.models import MODELS
 from gpu_checks.monitoring import MONITORING
 from gpu_checks.outcome import Outcome
 from gpu_checks.rates import RATES
+from gpu_checks.tuning import TUNING
 
 import timepatch
 
@@ -45,7 +46,9 @@ def cuda_tests(backend):
     return Outcome(done.returncode == 0 and "passed" in summary, summary)
 
 
-CHECKS = {check.__name__: check for check in (cuda_tests, *MODELS, *RATES, *MONITORING, *JOBS)}
+CHECKS = {
+    check.__name__: check for check in (cuda_tests, *MODELS, *RATES, *MONITORING, *TUNING, *JOBS)
+}
 
 
 def attempt(check, backend):
@@ -70,6 +73,7 @@ def run(checks, backend):
         print(f"{check.__name__} ...", file=sys.stderr, flush=True)
         in_time = time.monotonic() - began < _LAST_START
         result, seen = attempt(check, backend) if in_time else ("FAILED", "no time was left")
+        print(f"  {result}: {seen}", file=sys.stderr, flush=True)  # a later check may crash
         rows.append((check.__name__, result, seen, check.__doc__))
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     print(f"\ntimepatch {timepatch.__version__} on {backend.name}; {versions}, {platform.system()}")

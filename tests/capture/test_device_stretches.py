@@ -250,3 +250,21 @@ def test_backward_goes_to_its_layer_at_every_step_and_changes_no_gradient(simula
     assert backward.min()["Net.first"] >= 0.199
     assert backward.median()["Net.second"] < 0.1
     assert set(rows(recorder)["thread"]) == {threading.get_ident()}
+
+
+def test_a_monitored_run_forgets_old_marks_but_not_those_of_an_open_span(
+    simulation, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(timer, "_POSITIONS_KEPT", 8)
+    monkeypatch.setattr(timer, "_LONGEST_UNREAD", 0)
+    model = Kernel(0.005)
+    with timepatch.monitor(tmp_path, model, budget=1) as recorder, timepatch.span("whole"):
+        for _ in range(40):
+            model(X)
+            simulation.synchronize()
+            recorder.step()
+        [stream] = recorder._session.probe(timer.DeviceTimer)._streams.values()
+    assert stream.latest > 120
+    assert len(stream._positions) < 60
+    assert (rows(recorder, name="Kernel")["device_time"] > 0.00499).sum() == 40
+    assert rows(recorder, name="whole")["device_time"].item() >= 0.2

@@ -47,9 +47,12 @@ class StreamLog:
         self._lock = threading.RLock()  # marks must be listed in the order they were queued
         self.calls = bytearray()  # those whose last mark has not been read, by `pack_call`
         self._positions = array("q")  # of the marks that were read, in nanoseconds from the first
+        self._forgotten = 0  # how many earlier positions have been dropped
+        self._still_needed: dict[int, int] = {}  # of those, by mark
         self.latest = -1
         self.look_again_at = 0  # the mark at which the backlog is next checked
         self.open: list[Activity] = []  # the calls that are queueing work here, outermost first
+        self.open_marks: list[int] = []  # the first mark of each
         # Until when, and up to which autograd node, the next call may begin with the latest mark.
         self.shared_until = self.shared_node = 0
 
@@ -61,7 +64,8 @@ class StreamLog:
             recorded = clock.now()
             event.record(self._stream)
             self.unread.extend((event, recorded, label))
-            self.latest = latest = len(self._positions) + len(self.unread) // _FIELDS - 1
+            earlier = self._forgotten + len(self._positions)
+            self.latest = latest = earlier + len(self.unread) // _FIELDS - 1
             self.shared_until = 0
         return latest
 
@@ -69,6 +73,30 @@ class StreamLog:
     def backlog(self) -> int:
         """How many marks have not been read."""
         return len(self.unread) // _FIELDS
+
+    @property
+    def _read_count(self) -> int:
+        return self._forgotten + len(self._positions)
+
+    def has_unread_from(self, time: int) -> bool:
+        """Whether a mark that was recorded before then has not been read."""
+        with self._lock:
+            return bool(self.unread) and self.unread[1] < time
+
+    def forget(self, keep: int) -> None:
+        """Drop all positions but the latest, and those at which an unfinished call began."""
+        with self._lock, uninterrupted():
+            if (count := len(self._positions) - keep) < keep:
+                return
+            firsts = {*self.open_marks, *array("q", bytes(self.calls))[2::4]}
+            known = {mark: self._position(mark) for mark in firsts if mark < self._read_count}
+            self._still_needed = {mark: at for mark, at in known.items() if at is not None}
+            del self._positions[:count]
+            self._forgotten += count
+
+    def _position(self, mark: int) -> int | None:
+        place = mark - self._forgotten
+        return self._positions[place] if place >= 0 else self._still_needed.get(mark)
 
     def is_busy(self) -> bool:
         with self._lock:
@@ -102,27 +130,36 @@ class StreamLog:
             self._last_read = events[-1:]
             self._spare += events[:-1]
         marks = np.array([passed[1::_FIELDS], passed[2::_FIELDS], found], np.int64).T.tobytes()
-        reached = [mark for mark in self._seen_behind if mark < len(positions)]
+        reached = [mark for mark in self._seen_behind if mark < self._read_count]
         return marks + b"".join(
-            DEVICE_TIME.pack(self._seen_behind.pop(mark), self._behind, positions[mark])
+            DEVICE_TIME.pack(self._seen_behind.pop(mark), self._behind, self._position(mark))
             for mark in reached
         )
 
     def _read_calls(self) -> bytes:
         calls = np.frombuffer(bytes(self.calls), np.int64).reshape(-1, 4)
-        calls = calls[np.logical_and.accumulate(calls[:, 3] < len(self._positions))]
+        calls = calls[np.logical_and.accumulate(calls[:, 3] < self._read_count)]
         if not len(calls):
             return b""
         del self.calls[: calls.nbytes]
         earliest = int(calls[:, 2].min())
-        at_ends = np.frombuffer(self._positions[earliest:], np.int64)[calls[:, 2:] - earliest]
+        if earliest < self._forgotten:
+            return b"".join(self._read_old_call(*call) for call in calls.tolist())
+        latest = self._positions[earliest - self._forgotten :]
+        at_ends = np.frombuffer(latest, np.int64)[calls[:, 2:] - earliest]
         return np.column_stack([calls[:, :2], np.diff(at_ends)]).tobytes()
+
+    def _read_old_call(self, start: int, thread: int, first: int, last: int) -> bytes:
+        began, ended = self._position(first), self._position(last)
+        if began is None or ended is None:
+            return b""
+        return DEVICE_TIME.pack(start, thread, ended - began)
 
     def _is_pending(self, place: int) -> bool:
         asked = clock.now()
         if self.unread[place * _FIELDS].query():
             return False
-        self._seen_behind[len(self._positions) + place] = asked
+        self._seen_behind[self._read_count + place] = asked
         return True
 
     def __del__(self) -> None:

@@ -22,6 +22,8 @@ from timepatch._recording.rows import MARK_LABELS, Activity
 # Marks are best read while the device has work, when the host's time is free. Past this many on a
 # stream they are read between steps all the same, and past the larger number even inside a step.
 _BACKLOG, _LONGEST_BACKLOG = 512, 8192
+# A monitored run's steps are soon written for good, and its memory must not grow with them.
+_LONGEST_UNREAD, _POSITIONS_KEPT = 200_000_000, 8192  # nanoseconds, and marks
 _READ_AT_ONCE = 64  # marks, before we look again whether the device still has work
 # Between two layers that follow each other within this many nanoseconds, with no autograd node made
 # in between, there is hardly time to launch a kernel. So one mark does for both.
@@ -113,6 +115,7 @@ class DeviceTimer(Probe):
             activity = Activity(site, users_location(), blocks)
             begun = Begun(stream, stream.mark(activity), activity)
             stream.open.append(activity)
+            stream.open_marks.append(begun.mark)
             if blocks:  # the host is about to wait anyway
                 self._drain_while_busy(stream)
             return begun
@@ -133,6 +136,7 @@ class DeviceTimer(Probe):
             following = None
             if activity is not None:
                 stream.open.remove(activity)
+                stream.open_marks.remove(first)
                 following = self._resumed(stream, activity.location)
             if self.stream_of(device) is not None:
                 last = stream.mark(following)
@@ -192,9 +196,13 @@ class DeviceTimer(Probe):
         try:
             for stream in self._divide():
                 self._drain_while_busy(stream)
+            is_monitored = self.session.steps.budget is not None
             for stream in list(self._streams.values()):
-                if stream.backlog > _BACKLOG:
+                is_late = is_monitored and stream.has_unread_from(clock.now() - _LONGEST_UNREAD)
+                if is_late or stream.backlog > _BACKLOG:
                     self._drain([stream], stream.backlog)
+                if is_monitored:
+                    stream.forget(keep=_POSITIONS_KEPT)
         except Exception as error:
             self.give_up(error)
 
