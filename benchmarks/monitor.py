@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import timepatch
 from timepatch._analysis.diagnosis import diagnose
 
-TURN, EVERY, ROUNDS = 1.0, 1.0, 5  # seconds that a turn is timed for, and between two writes
+TURN, EVERY, ROUNDS = 0.8, 0.8, 4  # seconds that a turn is timed for, and between two writes
 WARM_UP = 40  # steps; the first few are all detailed
 
 
@@ -142,7 +142,7 @@ def shares():
         with timepatch.profile(*targets) as whole:
             run_for(make_step(), TURN)
         with monitored(targets) as partial:
-            run_for(make_step(), 4 * TURN)
+            run_for(make_step(), 3 * TURN)
         expected, found = shares_in(whole), shares_in(partial)
         worst = max(abs(found[name] - share) for name, share in expected.items())
         show(label, (100 * worst, " points"), 2)
