@@ -102,6 +102,20 @@ def test_thinning_is_no_change_and_hides_none(keep):
     assert READ in changed(job(steps=STEPS, noise=0.1, **JOBS["workers"] | {"read": 10 * MS}))
 
 
+def test_a_layers_time_on_the_device_does_not_follow_the_time_to_queue_it():
+    partial = made_up.thinned(full("device"), DETAILED)
+    calls = partial.calls
+    is_queued_quickly = ~calls["step"].isin(DETAILED) & calls["device_time"].notna()
+    factor = 1 - 0.9 * (is_queued_quickly & calls["stage"].isin(["forward", "backward"]))
+    calls = calls.assign(**{name: calls[name] * factor for name in ("duration", "self_time")})
+    found = Timings(replace(partial, calls=conform(calls, CALLS))).summary()
+    expected = Timings(full("device")).summary()
+    columns = ["stage", "name", "device_per_batch"]
+    assert found[columns].dropna().set_index(columns[:2]).squeeze().to_dict() == pytest.approx(
+        expected[columns].dropna().set_index(columns[:2]).squeeze().to_dict(), rel=0.05
+    )
+
+
 def test_a_note_says_how_much_was_seen():
     assert "40 of 200 steps" in diagnose(made_up.thinned(full("model"), DETAILED)).caveats[0]
     assert diagnose(full("model")).caveats == ()

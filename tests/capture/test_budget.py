@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import timepatch
+from timepatch._analysis.loops import find_loops
 from timepatch._capture.budget_schedule import FIRST_STEPS, Schedule
 from timepatch._profile import profile_targets
 from timepatch._recording import clock
@@ -107,6 +108,8 @@ def test_more_steps_are_detailed_when_they_turn_slow():
 
 def test_a_stall_with_a_steady_beat_comes_to_be_detailed():
     lengths = [50 * MS if step % 97 == 0 else 2 * MS for step in range(1000)]
+    for step in random.Random(0).sample(range(1000), 100):  # a busy machine's
+        lengths[step] += 10 * MS
     assert chosen_by(Schedule(0.01), lengths, cost=MS)[3 * 97 :: 97].all()
 
 
@@ -324,13 +327,13 @@ class Planted(Dataset):
         return torch.ones(4)
 
 
-def planted_job(recorder, *, slow_from=10**9, stall_every=10**9, steps=400):
+def planted_job(recorder, *, slow_from=10**9, stall_every=10**9, first_stall=7, steps=400):
     model = nn.Sequential(nn.Linear(4, 1), Slow(0.001), Slow(0.003))
     with recorder:
         for step, x in enumerate(DataLoader(Planted(steps, slow_from))):
             model(x).sum().backward()
             planted.spend(0.002)
-            if step % stall_every == 7:
+            if step % stall_every == first_stall:
                 planted.spend(0.2)
     return recorder
 
@@ -378,6 +381,37 @@ def test_a_rare_stall_is_traced_to_its_line(fake):
     assert stall.evidence["period"] == 53
     if "lines" not in recorder.environment["not_measured"]:
         assert "conftest.py" in stall.location  # the injected clock's own line
+
+
+def test_a_stall_that_no_detailed_step_had_is_blamed_on_no_line(fake):
+    recorder = planted_job(budgeted(budget=1e-12), stall_every=10**9, first_stall=200)
+    in_loop = recorder.lines().query("inside.isna()")
+    assert in_loop["per_step"].sum() < 0.0021
+    assert recorder.steps()["other"][200] == pytest.approx(0.202, rel=0.01)
+
+
+def test_a_switch_that_is_on_in_a_few_coarse_steps_is_counted_so(every_fifth):
+    model = net()
+    with budgeted(model) as recorder:
+        for step in range(100):
+            with torch.autograd.set_detect_anomaly(step % 10 == 2):
+                model(torch.ones(4)).sum().backward()
+    share = recorder.environment["switches"]["detect_anomaly"]["share_of_steps"]
+    assert share < 0.25
+
+
+def test_our_cost_in_lone_detailed_steps_is_read_from_their_neighbours(fake, every_fifth):
+    model = nn.Sequential(nn.Linear(4, 1), Slow(0.01))
+    with budgeted(lines=False) as recorder:
+        session = recorder._session
+        for x in DataLoader(Samples(100)):
+            model(x).sum().backward()
+            if session.steps.detailed:  # we count 1.25 ms, with the allowance for caches
+                session.overhead += MS
+                planted.spend(0.003)
+    (loop,) = find_loops(recorder._recording())
+    assert loop.step_time == pytest.approx(0.01, rel=0.005)
+    assert loop.overhead == pytest.approx(0.003 * 22 / 100, rel=0.1)
 
 
 def test_a_lone_detailed_step_on_a_device_has_true_times(every_fifth, simulation):

@@ -137,12 +137,16 @@ class _Lines:
         weights = self._weights(loop, counted / max(int(counted.sum()), 1))
         weights = weights / np.where(self.rows["in_worker"] == 1, loop.heard, 1.0)
         shares = np.nan_to_num(self.rows["self_time"]) * weights
-        shares = _without_our_share(loop, self.rows, shares)
+        shares = _without_our_share(self.rows, shares, self._untimed_seen(loop))
         self.costs = [self._cost(rows, float(shares[rows].sum())) for rows in self.rows_of]
 
     def filling(self, lengths: Floats) -> Filling:
         """For the steps in which no line was timed. The lines are a part of these lengths."""
         return steps_filling(lengths, self._detailed, self._steady)
+
+    def _untimed_seen(self, loop: Loop) -> float:
+        """The untimed time per step, less stalls of a kind that no detailed step had."""
+        return loop.per_step(self.filling(loop.untimed).values(loop.untimed * self._detailed))
 
     def _weights(self, loop: Loop, of_steps: Floats) -> Floats:
         """For each row. Lines are scaled as the timed call is in which they ran."""
@@ -189,10 +193,10 @@ class _Lines:
         )
 
 
-def _without_our_share(loop: Loop, rows: Table, shares: Floats) -> Floats:
+def _without_our_share(rows: Table, shares: Floats, untimed: float) -> Floats:
     """What the loop's lines have beyond the untimed time is our cost round their timed calls."""
     in_loop = np.isnan(rows["inside"]) & (rows["in_worker"] != 1)
-    excess = shares[in_loop].sum() - loop.per_step(loop.untimed)
+    excess = shares[in_loop].sum() - untimed
     makes_calls = in_loop & (rows["total_time"] > _MOSTLY_CALLS * rows["self_time"])
     around_calls = shares[makes_calls].sum()
     if not (excess > 0 and around_calls > 0):

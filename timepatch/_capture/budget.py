@@ -110,7 +110,8 @@ class Budget(Probe):
         """A step may be ending. Stands in for `Session.each_step`."""
         session, self._quiet_until = self.session, 0
         if (passed := self.step - self._schedule.step) > 0:
-            self._schedule.pass_over(passed, self._steps.last_end - self._began)
+            with contained("choose the steps to time in detail"):
+                self._schedule.pass_over(passed, self._steps.last_end - self._began)
             self._began = self._steps.last_end
         if self._steps.detailed or now > self._next_full_end or not self._steps.counting:
             self._next_full_end = now + _BETWEEN_FULL_ENDS
@@ -187,11 +188,12 @@ class Budget(Probe):
     def used(self, current: OpenPass, task: int, time: int) -> None:
         """The loop has a batch. If it was loaded ahead, the step follows the choice made then."""
         plan = current.plan
-        if plan is not None and plan.is_ahead and self._is_loops_turn():
+        if plan is not None and plan.is_ahead:
             was_detailed = plan.use(task, self.step)
             if was_detailed and current.workers:
                 self._weigh_workers_rows()
-            if not self._has_batch and was_detailed is not self._steps.detailed:
+            is_first = not self._has_batch and self._is_loops_turn()
+            if is_first and was_detailed is not self._steps.detailed:
                 self.switch(detailed=was_detailed)
         self._has_batch = True
         self.label(time + 1)

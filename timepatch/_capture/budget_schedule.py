@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import random
 import statistics
 
@@ -20,7 +21,8 @@ _SLOW, _RECENT, _LONG = 1.2, 1 / 8, 1 / 128
 _CHANCE_WHEN_SLOW = 0.5  # not all, since the others show what detail adds
 _MOST_COUNTED = 2  # times the long mean, so that one stall is not taken for a slowdown
 _STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
-_STALLS_KEPT = 4
+_STALLS_KEPT = 6  # of each length
+_FOR_A_STALL = 0.25  # of its length may be owed, so that the longest are seen first
 _MOST_AHEAD = (
     64  # steps that are decided before they come, so that a slowdown is not missed for long
 )
@@ -43,7 +45,7 @@ class Schedule:
         self.cost = 1.0  # of a detailed step
         self._recent = self._long = self._mean = 0.0  # of a step; only the last counts stalls whole
         self._savings = 0.0
-        self._stalls: collections.deque[int] = collections.deque(maxlen=_STALLS_KEPT)
+        self._stalls: dict[int, list[int]] = {}  # their steps, by the logarithm of their length
 
     def is_chosen(self, step: int) -> bool:
         while self._decided < step:
@@ -110,18 +112,21 @@ class Schedule:
         paid_for = self._budget * self._mean / self.cost
         self._chance = paid_for * (1 + paid_for) / 2
         if took > self.stall and steps == 1:
-            self._expect_another_stall()
+            self._expect_another_stall(took)
 
-    def _expect_another_stall(self) -> None:
-        """Chance would seldom hit a periodic one. A stray stall may have come in between."""
-        beats = {self.step - earlier for earlier in self._stalls}
-        steady = [beat for beat in beats if self.step - 2 * beat in self._stalls]
-        for beat in steady or sorted(beats)[:1]:
-            self._spend_on(self.step + beat, debt=0 if steady else -_MOST_SAVED // 4)
-        self._stalls.append(self.step)
+    def _expect_another_stall(self, took: float) -> None:
+        """Chance would seldom hit a periodic one. Stray stalls mostly have other lengths."""
+        size, debt = math.log2(took), min(_FOR_A_STALL * took / self.cost, _MOST_DEBT)
+        alike = self._stalls.get(round(size), [])
+        for beat in (self.step - earlier for earlier in alike[-2:]):
+            if len(alike) == 1 or self.step - 2 * beat in alike:
+                self._spend_on(self.step + beat, debt=debt)
+                break
+        for near in (int(size), int(size) + 1):
+            self._stalls[near] = [*self._stalls.get(near, ()), self.step][-_STALLS_KEPT:]
 
-    def _spend_on(self, step: int, *, debt: int) -> None:
-        """`debt` is how many detailed steps we may owe; if negative, how many must stay saved."""
+    def _spend_on(self, step: int, *, debt: float) -> None:
+        """`debt` is how many detailed steps we may owe for it."""
         if step >= self.step and step not in self._chosen and self._savings > -debt * self.cost:
             self._chosen.add(step)
             self._savings -= self.cost

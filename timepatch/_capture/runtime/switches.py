@@ -33,10 +33,10 @@ class Switches(Probe):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._steps = 0
+        self._steps = self._done = 0
         self._steps_on = Counter[str]()
         self._locations: dict[str, str | None] = {}
-        self._switched_on: set[str] = set()  # during this step; they may be off again by its end
+        self._switched_on: dict[str, set[int]] = {}  # in which steps; they may be off again by now
         self._variables: list[str] = []
 
     def start(self) -> None:
@@ -47,7 +47,8 @@ class Switches(Probe):
             self.intercept(owner, name, self._start_profiler)
 
     def each_step(self) -> None:
-        on, window = self._switched_on, self.session.steps.window
+        on, window, done = set[str](), self.session.steps.window, self.session.steps.done
+        passed, self._done = max(done - self._done, 1), done  # several, under a budget
         if torch.is_anomaly_enabled():
             on.add("detect_anomaly")
         if torch_internals.is_profiler_on():
@@ -55,12 +56,13 @@ class Switches(Probe):
         if tracemalloc.is_tracing():
             on.add("tracemalloc")
         if window is None or not window.skipping:
-            self._steps += 1
-            if self._steps & (self._steps - 1) == 0:  # at steps 1, 2, 4, 8 and so on
+            before, self._steps = self._steps, self._steps + passed
+            if self._steps.bit_length() > before.bit_length():  # at steps 1, 2, 4, 8 and so on
                 self._variables = _variables_in_effect()
-            if on:
-                self._steps_on.update(on)
-        on.clear()
+            if on or self._switched_on:
+                steps = {name: min(len(at), passed) for name, at in self._switched_on.items()}
+                self._steps_on.update(steps | dict.fromkeys(on, passed))
+        self._switched_on = {}
 
     def describe(self, environment: dict[str, Any]) -> None:
         shares = {name: steps / self._steps for name, steps in self._steps_on.copy().items()}
@@ -84,7 +86,7 @@ class Switches(Probe):
         return original(*args, **kwargs)
 
     def _note(self, switch: str) -> None:
-        self._switched_on.add(switch)
+        self._switched_on.setdefault(switch, set()).add(self.session.steps.done)
         self._locations[switch] = calling_line()
 
 
