@@ -83,7 +83,9 @@ def _corrected(loop: RecordedLoop, device: DeviceWork | None) -> Corrected:
         beside_fetch = np.nan_to_num(wait - (batches["fetch_time"] - in_fetch))
         waits = replace(waits, in_main=np.clip(beside_fetch, 0.0, waits.in_main))
     return Corrected(
-        steps=_less_cpu(steps, in_step).replace(duration=np.maximum(duration, 0.0)),
+        steps=_steps_less_cpu(steps, in_step, loop.workers).replace(
+            duration=np.maximum(duration, 0.0)
+        ),
         batches=_fetches_less_cpu(batches, in_fetch).replace(
             fetch_time=batches["fetch_time"] - in_fetch, wait_time=np.maximum(wait, 0.0)
         ),
@@ -176,6 +178,13 @@ def _less_cpu(table: Table, overhead: Floats) -> Table:
         process_cpu_time=np.maximum(table["process_cpu_time"] - overhead, 0.0),
         runqueue_time=table["runqueue_time"] * np.where(table["cpu_time"] > 0, left, 1.0),
     )
+
+
+def _steps_less_cpu(steps: Table, overhead: Floats, workers: int) -> Table:
+    """Our cost is mostly clocked, so beside workers it includes its own queueing for a core."""
+    runnable = np.maximum(steps["cpu_time"] + steps["runqueue_time"], np.finfo(float).tiny)
+    on_a_core = np.nan_to_num(steps["cpu_time"] / runnable, nan=1.0) if workers else 1.0
+    return _less_cpu(steps, overhead * on_a_core)
 
 
 def _fetches_less_cpu(batches: Table, overhead: Floats) -> Table:
