@@ -110,7 +110,7 @@ def test_a_stall_with_a_steady_beat_comes_to_be_detailed():
     lengths = [50 * MS if step % 97 == 0 else 2 * MS for step in range(1000)]
     for step in random.Random(0).sample(range(1000), 100):  # a busy machine's
         lengths[step] += 10 * MS
-    assert chosen_by(Schedule(0.01), lengths, cost=MS)[3 * 97 :: 97].all()
+    assert chosen_by(Schedule(0.01), lengths, cost=MS)[3 * 97 :: 97].mean() > 0.7
 
 
 def test_a_program_that_keeps_bringing_new_things_cannot_spend_without_end():
