@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import timepatch
+from timepatch._profile import profile_targets
 from timepatch._recording import rows
 from timepatch._recording.feed import Description, Opening, Update
 from timepatch._storage import folder
@@ -54,6 +55,19 @@ def evaluation_while_batches_lie_ready(pause):
     return run
 
 
+def batches_read_ahead_under_a_budget(pause):
+    from accelerate import Accelerator
+
+    model = jobs_in_parts.Net()
+    with profile_targets((), budget=0.01) as run:
+        for x in Accelerator(cpu=True).prepare(
+            torch.utils.data.DataLoader(jobs_in_parts.Samples())
+        ):
+            model(x).sum().backward()
+            pause(run)
+    return run
+
+
 def written_and_whole(job, path, chance):
     """The job's rows go to a writer in updates that were cut at arbitrary moments."""
     snapshots = []
@@ -80,7 +94,7 @@ def in_order(table, columns):
 @pytest.mark.parametrize(
     "job",
     [
-        jobs_in_parts.spans_round_epochs,
+        batches_read_ahead_under_a_budget,
         jobs_in_parts.persistent_workers,
         jobs_in_parts.a_stream_in_a_worker,
         no_loader_but_for_evaluation,

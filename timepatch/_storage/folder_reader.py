@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from timepatch._recording.stages import STAGES
 from timepatch._storage import folder, thinning
+from timepatch._storage.filling import Filling
 from timepatch._storage.folder import INDEX, OLDER_INDEX, Rank, read_json
 from timepatch._storage.layout import MAX_ROWS, Refused
 from timepatch._storage.parts import SCHEMAS, Part, concatenated, numbers, read_part, with_column
@@ -19,7 +20,6 @@ from timepatch._storage.paths import GivenPath, shown
 from timepatch._storage.plausible import Ancestry, check_rows, checked_ranks
 from timepatch._storage.reader import as_frame, named_errors
 from timepatch._tables.arrays import NONE, positions
-from timepatch._tables.filling import Filling
 from timepatch._tables.labels import with_labels
 from timepatch._tables.merge import merge
 from timepatch._tables.packing import PackedTable
@@ -66,7 +66,7 @@ def step_history(rank: Rank, since: int = 0) -> pd.DataFrame:
         parts = [p for p in index["parts"] if p["steps"] and p["first_step"] + p["steps"] > since]
         steps = Filling({name: STEPS[name] for name in _HISTORY}, _step_count(parts))
         for part in filter(None, map(read, parts)):
-            steps.add(as_frame(part["steps"].filter(numbers(part["steps"], "step") >= since)))
+            steps.add(part["steps"].filter(numbers(part["steps"], "step") >= since))
         table = steps.table()
         waits = table[["wait", *_LOADING]].sum(axis=1, min_count=1)
         return table.drop(columns=list(_LOADING)).assign(wait=waits)
@@ -85,9 +85,10 @@ def _read_rank(rank: Rank, last_steps: int | None, other_runs: Sequence[str]) ->
         for entry in parts:
             part = thinning.thinned(read(entry), shares, index["steps"] - thinning.STRETCH)
             if "steps" in part:
-                steps.add(as_frame(part.pop("steps")))
+                steps.add(part.pop("steps"))
             for name, table in part.items():
                 pieces.setdefault(name, []).append(table)
+        pa.default_memory_pool().release_unused()
         steps.zero_missing(STAGES)  # a part lacks the stages that ran in none of its own steps
         environment = index["environment"] | {"rank": rank.rank, "world_size": rank.world_size}
         environment["monitor"] = environment.get("monitor", {}) | {
@@ -200,6 +201,7 @@ def _checked(
         tables[name] = tables[name].sort_values("start", kind="stable", na_position="first")
     if "epochs" in tables:  # a pass is in each part that it ran in, and the last knows its end
         tables["epochs"] = tables["epochs"].drop_duplicates(["loader", "epoch"], keep="last")
+    pa.default_memory_pool().release_unused()
     check_rows(steps, "steps", STEPS, ranks)
     return Recording(
         environment=environment,

@@ -23,6 +23,9 @@ from timepatch._storage.parts import Part, joined, numbers, read_part, row_count
 
 _PART_ROWS = 40_000  # small parts are joined up to this size, which bounds the writer's memory
 _TOO_DENSE = 1.5  # a part is thinned again once it may hold this many times what a reader takes
+_LITTLE_DETAIL = 0.1  # rows for each step; thinning such a part again would gain nothing
+_THINNED_AT_ONCE = 3  # parts; many fall due together, and would hold up the next write
+_NEWEST = 8  # parts, among which a small one waits for another of its size
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class _File:
     steps: int
     rows: int
     shares: thinning.Shares  # by which it was thinned
+
+    def is_denser_than(self, shares: thinning.Shares) -> bool:
+        has_detail = self.rows > (1 + _LITTLE_DETAIL) * self.steps
+        pairs = zip(self.shares, shares, strict=True)
+        return has_detail and any(had > _TOO_DENSE * now for had, now in pairs)
 
 
 class FolderWriter:
@@ -55,15 +63,13 @@ class FolderWriter:
         """Thin and join the parts. The newest is left whole, for whoever is watching."""
         shares, parts = thinning.shares_for(self._recorded), self._parts
         with contextlib.suppress(OSError, Refused, ValueError):  # they stay as they are
-            for place, file in enumerate(parts[:-1]):
-                if any(
-                    had > _TOO_DENSE * now for had, now in zip(file.shares, shares, strict=True)
-                ):
-                    parts[place] = self._rewrite([file], shares)
+            dense = [place for place, file in enumerate(parts[:-1]) if file.is_denser_than(shares)]
+            for place in dense[-_THINNED_AT_ONCE:]:
+                parts[place] = self._rewrite([parts[place]], shares)
             for place in reversed(range(len(parts) - 2)):
                 earlier, later = (file.rows for file in parts[place : place + 2])
                 # Only parts of like size are joined, or each new one would rewrite a large one.
-                is_due = earlier <= 2 * later or place < len(parts) - 8
+                is_due = earlier <= 2 * later or place < len(parts) - _NEWEST
                 if is_due and earlier + later <= _PART_ROWS:
                     parts[place : place + 2] = [self._rewrite(parts[place : place + 2], shares)]
 

@@ -127,8 +127,13 @@ def check_rows(
             )
     if not table["rank"].isin(ranks).all():
         raise Refused(f"is damaged: some of its {name} are of a rank that its environment lacks")
-    if name == "steps" and table.duplicated(["rank", "step"]).any():
+    if name == "steps" and not _rises(table["step"]) and table.duplicated(["rank", "step"]).any():
         raise Refused("is damaged: two of its steps have the same number")
+
+
+def _rises(column: pd.Series[Any]) -> bool:
+    """Far quicker to tell than whether any value comes twice."""
+    return bool((np.diff(column.to_numpy(np.int64)) > 0).all())
 
 
 class Ancestry:

@@ -19,8 +19,8 @@ from timepatch._tables.arrays import NONE, Flags, Floats, inherited, pick, posit
 from timepatch._tables.schema import FLAG, INTEGER, SECONDS
 
 # What a rank keeps. A report on this much takes a few seconds.
-MOST_STEPS = 50_000  # with their batches and waits
-MOST_CALLS = 250_000  # of layers, samples and the like
+MOST_STEPS = 30_000  # with their batches and waits
+MOST_CALLS = 200_000  # of layers, samples and the like
 MOST_STEPLESS_CALLS = 100_000
 # Steps stay or go in stretches of this many, so that workers' rounds and short periods still show.
 STRETCH = 500
@@ -121,7 +121,9 @@ def _without(calls: pa.Table, is_coarse: Flags) -> pa.Table:
         own = numbers(calls, name)
         whole = np.where(is_coarse & ~np.isnan(own), sums(into, own, len(calls)), own)
         kept = with_column(kept, name, whole[stays], SECONDS)
-    return with_column(kept, "parent", np.append(ids, np.nan)[pick(into, parent)][stays], INTEGER)
+    above = np.append(ids, np.nan)[pick(into, parent)]
+    above = np.where(parent == NONE, numbers(calls, "parent"), above)  # it may be in another part
+    return with_column(kept, "parent", above[stays], INTEGER)
 
 
 def _is_in_every_step(calls: pa.Table) -> Flags:

@@ -18,8 +18,9 @@ from timepatch._recording.feed import Description, Update, lasting, sender_of
 from timepatch._recording.journal import joined
 from timepatch._recording.rows import Block, Fetch, Snapshot
 from timepatch._recording.stages import COMPUTE_STAGES
-from timepatch._tables.arrays import Flags, Table
+from timepatch._tables.arrays import NONE, Flags, Table, pick
 from timepatch._tables.build import Builder
+from timepatch._tables.packing import as_integers
 from timepatch._tables.schema import Recording
 
 Tables = dict[str, pd.DataFrame]
@@ -55,6 +56,7 @@ class Window:
         self.sealed_steps = self._sealed_ids = 0
         self._sealed_until = self._whole_from = -np.inf
         self._sealed_keys: dict[str, Any] = {}
+        self._ids: dict[complex, int] = {}  # by key, of the tail's calls and their parents
         self._next_batch: dict[str, tuple[int, int]] = {}  # by loader: its epoch and number
         self._called: set[str] = set()
         self._computed_on: int | None = None
@@ -90,6 +92,7 @@ class Window:
         tables = {name: getattr(recording, name) for name in _BY_STEP}
         steps, keys = Table.of(recording.steps), {n: _keys(n, t) for n, t in tables.items()}
         first = int(np.searchsorted(steps["start"], self._sealed_until - _EXACT))
+        tables["calls"] = self._with_lasting_ids(tables["calls"], keys["calls"][0])
         is_new = {name: self._is_new(name, tables[name], keys[name], first) for name in tables}
         new = self._renumbered(recording, {n: t[is_new[n]] for n, t in tables.items()}, first)
         environment = self._environment(recording, new["calls"])
@@ -113,6 +116,9 @@ class Window:
             self._sealed_keys[name] = keys[name][:, ~stays].ravel()
         self._sealed_until = ends[count - 1] if count else self._sealed_until
         self._sealed_ids += len(tables["calls"])
+        ids = tables["calls"]["id"]
+        is_linked = is_new["calls"] | ids.isin(tail["calls"]["parent"].dropna()).to_numpy(bool)
+        self._ids = dict(zip(keys["calls"][0][is_linked].tolist(), ids[is_linked], strict=True))
         self._remember(sealed)
         overlap = max(first + count - _OVERLAP, 0)
         awaited = set(tail["batches"]["fetch_start"].dropna())
@@ -142,6 +148,15 @@ class Window:
             computed_on=self._computed_on,
         )
 
+    def _with_lasting_ids(self, calls: pd.DataFrame, keys: Any) -> pd.DataFrame:
+        """A call and its parent may go into different parts, as when a batch is read ahead."""
+        ids = np.arange(len(calls)) + self._sealed_ids
+        known = self._ids.copy()  # each is given once, though two calls may have one key
+        for row in np.flatnonzero(np.isin(keys, list(known))):
+            ids[row] = known.pop(keys[row], ids[row])
+        parents = pick(ids, Table.of(calls).codes("parent"))
+        return calls.assign(id=as_integers(ids), parent=as_integers(parents, NONE))
+
     def _is_new(self, name: str, table: pd.DataFrame, keys: Any, first_step: int) -> Flags:
         rows = Table.of(table)
         is_new: Flags = rows["step"] >= first_step
@@ -161,8 +176,6 @@ class Window:
         is_long = calls["step"].isna() & calls["consumed"].isna() & (calls["pid"] == self._pid)
         is_long &= calls["start"] < self._whole_from
         new["calls"] = calls.assign(
-            id=calls["id"] + self._sealed_ids,
-            parent=calls["parent"] + self._sealed_ids,
             self_time=calls["self_time"].mask(is_long),
             overhead=calls["overhead"].mask(is_long),
         )

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from timepatch._tables.arrays import NONE
 from timepatch._tables.schema import FLAG, INTEGER, SECONDS, TEXT
 
 _STORED = {SECONDS: np.float64, INTEGER: np.int64, FLAG: np.bool_, TEXT: np.int32}
@@ -23,21 +25,24 @@ class Filling:
         self._missing = {name: _Column(size, np.bool_) for name in schema}
         self._texts: dict[str, dict[str, int]] = {name: {} for name in schema}
 
-    def add(self, piece: pd.DataFrame) -> None:
+    def add(self, piece: pa.Table) -> None:
         """Columns that the piece lacks are missing."""
-        rows = slice(self.filled, self.filled + len(piece))
+        rows, present = slice(self.filled, self.filled + len(piece)), set(piece.column_names)
         for name, dtype in self._schema.items() if len(piece) else ():
-            column = piece.get(name)
+            column = piece[name].combine_chunks() if name in present else None
             values: Any
             if dtype == SECONDS:
-                values = np.nan if column is None else column.to_numpy()
+                values = np.nan if column is None else column.to_numpy(False)
+            elif column is None:
+                values = NONE if dtype == TEXT else 0
+                self._missing[name].set(rows, dtype != TEXT)
             elif dtype == TEXT:
-                texts, found = self._texts[name], () if column is None else column.cat.categories
-                codes = np.array([*(texts.setdefault(text, len(texts)) for text in found), -1])
-                values = -1 if column is None else codes[column.cat.codes.to_numpy()]
+                texts, found = self._texts[name], column.dictionary.to_pylist()
+                codes = np.array([*(texts.setdefault(text, len(texts)) for text in found), NONE])
+                values = codes[column.indices.fill_null(NONE).to_numpy()]
             else:
-                values = 0 if column is None else column.to_numpy(_STORED[dtype], na_value=0)
-                self._missing[name].set(rows, True if column is None else column.isna().to_numpy())
+                values = column.fill_null(False if dtype == FLAG else 0).to_numpy(False)
+                self._missing[name].set(rows, column.is_null().to_numpy(False))
             self._values[name].set(rows, values)
         self.filled = rows.stop
 
