@@ -1,5 +1,6 @@
 """A run that is written a part at a time, from a window on its rows, equals one built whole."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import jobs_in_parts
 import pandas as pd
 import pytest
 import torch
+from simulated_device import Kernel, to_device
 
 import timepatch
 from timepatch._profile import profile_targets
@@ -74,11 +76,12 @@ def written_and_whole(job, path, chance):
     run = job(lambda run: chance() and snapshots.append(run._session.snapshot()))
     last = run._session.snapshot()
     blocks = [block._replace(costs=COSTS) for block in last.blocks]
-    launch, updates, sent = folder.launch(0, 1, 0), [], 0
+    launch, updates, sent, read = folder.launch(0, 1, 0), [], 0, 0
     for snapshot in [*snapshots, last]:
         described = Description(snapshot.sites, snapshot.watched, snapshot.environment, launch)
         new, sent = blocks[sent : len(snapshot.blocks)], len(snapshot.blocks)
-        updates.append(Update(snapshot.end, new, b"", 0, described))
+        times, read = snapshot.device_times[read:], len(snapshot.device_times)
+        updates.append(Update(snapshot.end, new, times, 0, described))
     updates[-1] = updates[-1]._replace(is_last=True, end_usage=last.end_usage)
     directory = folder.claim(path, 1000, launch)
     program = SimpleNamespace(next_update=lambda timeout: updates.pop(0), memory=None)
@@ -138,6 +141,27 @@ def test_a_run_written_in_parts_equals_one_build(job, tmp_path, monkeypatch):
         pd.testing.assert_frame_equal(one, other)
     assert written.environment.pop("monitor")["state"] == "finished"
     assert written.environment == whole.environment
+
+
+def test_a_devices_times_are_kept_across_parts(simulation, tmp_path, monkeypatch):
+    monkeypatch.setattr(window, "_PART_BYTES", 1)
+    monkeypatch.setattr(window, "_SETTLING", 0)
+
+    def job(pause):
+        model = Kernel(0.002)
+        with timepatch.profile(model) as run:
+            for x in torch.utils.data.DataLoader(torch.ones(20, 2)):
+                model(to_device(x)).sum().backward()
+                pause(run)
+        return run
+
+    turns = itertools.cycle([False] * 5 + [True])
+    written, whole = written_and_whole(job, tmp_path, lambda: next(turns))
+    assert len(list(tmp_path.glob("*/part-*"))) > 1
+    assert written.calls["device_time"].count() >= 40
+    assert written.calls["device_time"].equals(whole.calls["device_time"])
+    columns = ["step", "stage", "start", "device_time"]
+    assert written.device_stretches[columns].equals(whole.device_stretches[columns])
 
 
 def test_calls_outside_steps_are_sealed_too_each_once(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import pandas as pd
 
 from timepatch._recording.feed import Description, Update, lasting, sender_of
 from timepatch._recording.journal import joined
-from timepatch._recording.rows import Block, Fetch, Snapshot
+from timepatch._recording.rows import DEVICE_TIME, Block, Fetch, Snapshot
 from timepatch._recording.stages import COMPUTE_STAGES
 from timepatch._tables.arrays import NONE, Flags, Table, pick
 from timepatch._tables.build import Builder
@@ -28,7 +28,7 @@ Tables = dict[str, pd.DataFrame]
 _BY_STEP = ("steps", "calls", "batches", "events", "lines", "device_stretches")
 _PART_BYTES = 1 << 21  # of raw rows and notes; building takes about ten times as much for a moment
 _MOST_BYTES = 4 * _PART_BYTES  # past this, calls are sealed though their step has not ended
-_SETTLING = 1.0  # seconds in which a step's rows may still come, from workers or from a device
+_SETTLING = 1.0  # seconds in which a step's rows may still come, as from workers
 _OVERLAP = 3  # steps; the first in a window is incomplete, and so may be the second
 _EXACT = 5e-9  # seconds; instants that differ by less are the same, but for rounding
 
@@ -94,12 +94,12 @@ class Window:
         first = int(np.searchsorted(steps["start"], self._sealed_until - _EXACT))
         tables["calls"] = self._with_lasting_ids(tables["calls"], keys["calls"][0])
         is_new = {name: self._is_new(name, tables[name], keys[name], first) for name in tables}
-        new = self._renumbered(recording, {n: t[is_new[n]] for n, t in tables.items()}, first)
+        new = self._renumbered({n: t[is_new[n]] for n, t in tables.items()}, first)
         environment = self._environment(recording, new["calls"])
         whole = {"epochs": recording.epochs, "layers": recording.layers}
 
         now, ends = self._seconds(snapshot.end), (steps["start"] + steps["duration"])[first:]
-        count = int(np.searchsorted(ends[:-1], now - _SETTLING))
+        count = int(np.searchsorted(ends[:-1], min(now - _SETTLING, self._device_read_until())))
         seal_all |= self.is_full and not count and self._size > _MOST_BYTES
         if not (seal_all or (self.is_full and count)):
             self._size_when_sealed += _PART_BYTES * self.is_full // 4  # try again a little later
@@ -127,6 +127,12 @@ class Window:
 
     def _seconds(self, time: int) -> float:
         return (time - self._start) / 1e9
+
+    def _device_read_until(self) -> float:
+        """A device's times are read long after its calls. But it may have fallen out of use."""
+        if not self._device_times or self._size > _MOST_BYTES // 2:
+            return np.inf
+        return self._seconds(DEVICE_TIME.unpack(self._device_times[-DEVICE_TIME.size :])[0])
 
     def _snapshot(self) -> Snapshot:
         latest, description = self._latest, self._description
@@ -166,9 +172,17 @@ class Window:
             is_loose = np.isnan(rows["step"]) & np.isnan(rows["consumed"])
             is_early = rows["start"] + rows["duration"] <= self._whole_from
             is_new &= ~(is_loose & is_early & (rows["pid"] == self._pid))
+        for loader, (epoch, following) in self._next_batch.items() if name == "batches" else ():
+            # An idle worker may tell of a batch long after it was used and sealed.
+            is_late = _in_pass(table, loader, epoch) & (rows["batch"] < following)
+            is_new &= ~(is_late & (rows["consumed"] == 0) & (not self._is_stream(loader)))
         return is_new
 
-    def _renumbered(self, recording: Recording, new: Tables, first_step: int) -> Tables:
+    def _is_stream(self, loader: str) -> bool:
+        assert self._description is not None
+        return bool(self._description.environment["loaders"].get(loader, {}).get("iterable"))
+
+    def _renumbered(self, new: Tables, first_step: int) -> Tables:
         shift = self.sealed_steps - first_step
         new = {name: table.assign(step=table["step"] + shift) for name, table in new.items()}
         calls = new["calls"]
@@ -182,7 +196,7 @@ class Window:
         # A stream's batches are numbered by counting them, which began again with the window.
         for loader, (epoch, following) in self._next_batch.items():
             numbers = new["batches"]["batch"][_in_pass(new["batches"], loader, epoch)].dropna()
-            if len(numbers) and recording.environment["loaders"].get(loader, {}).get("iterable"):
+            if len(numbers) and self._is_stream(loader):
                 for name in ("batches", "calls"):
                     missed = _in_pass(new[name], loader, epoch) * (following - numbers.min())
                     new[name] = new[name].assign(batch=new[name]["batch"] + missed)
