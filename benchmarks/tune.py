@@ -9,6 +9,7 @@ import itertools
 import os
 import re
 import time
+import warnings
 from dataclasses import dataclass, field
 
 import runs
@@ -160,6 +161,7 @@ def judge(name, job):
 
 def fixes():
     """What tune claims, against a rerun of its lines and against an exhaustive search."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     reruns, times = zip(*itertools.starmap(judge, _jobs().items()), strict=True)
     runs.show("slowdowns recommended", (sum(gain < _NOISE for gain in reruns), ""), most=0)
     runs.show("longest search, over its seconds", (max(times) / SECONDS, "x"), most=1.05)

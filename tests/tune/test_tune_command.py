@@ -66,7 +66,7 @@ def still_running(folder):
 
 def surveyed(job):
     bench = Bench(job, 1, lambda text: None, lambda: 0.0)
-    bench._seconds = 400  # with the windows of a short search
+    bench.seconds = 400  # with the windows of a short search
     _, recording = bench.survey()
     for _ in range(2):
         bench.measure(UNCHANGED, UNCHANGED)

@@ -57,7 +57,7 @@ def bench_for(model, loader, loss_fn=None, optimizer=None, step_fn=None):
     job._record = lambda steps: None
     with internals.compiler_restored(), preserved(*job.roots) as job.state:
         bench = Bench(job, 1, lambda text: None, lambda: 0.0)
-        bench._seconds = 1000  # with the windows of a short search
+        bench.seconds = 1000  # with the windows of a short search
         bench.survey()
         for _ in range(2):
             bench.measure(UNCHANGED, UNCHANGED)

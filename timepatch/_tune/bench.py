@@ -8,7 +8,16 @@ from dataclasses import replace
 from timepatch._timings import Timings
 from timepatch._tune import results
 from timepatch._tune.changes import ROUNDING, Compile, in_order
-from timepatch._tune.plan import UNCHANGED, CannotTune, Config, Facts, Job, Measurement, Plan
+from timepatch._tune.plan import (
+    UNCHANGED,
+    CannotTune,
+    Config,
+    Facts,
+    Job,
+    Measurement,
+    Plan,
+    cut_short_after,
+)
 from timepatch._tune.results import Results
 from timepatch._tune.samples import Samples
 
@@ -17,7 +26,10 @@ _SURVEY_SHARE = 0.9  # of the time limit
 # A run is cut short after this many times what a like one took, and so many seconds more.
 _PATIENCE, _SLACK, _SLACK_TO_WARM_UP = 3, 3.0, 15.0
 _RESERVED_ROUNDS, _MOST_RESERVED = 4, 0.45  # for the last measurement; of what the survey leaves
-LAST_WINDOW = 1.5  # times the others
+_LAST_WINDOW = 1.5  # times the others
+_CACHED = 0.6  # the share of compiling that torch's cache on disk saves
+_USUAL_RUNS = 40  # in a search
+_MARGIN = 1.2  # times what a run took before, which must be left for it to begin
 
 
 class OutOfTime(Exception):
@@ -30,7 +42,7 @@ class Bench:
     def __init__(
         self, job: Job, seconds: float, show: Callable[[str], None], clock: Callable[[], float]
     ) -> None:
-        self._job, self._seconds, self._show, self._clock = job, seconds, show, clock
+        self._job, self.seconds, self._show, self._clock = job, seconds, show, clock
         self._began = clock()
         self._window = min(max(_WINDOW_SHARE * seconds, _WINDOWS[0]), _WINDOWS[1])
         self._most_steps: int | None = None
@@ -44,7 +56,7 @@ class Bench:
         self.failures: dict[Config, str] = {}
 
     def left(self) -> float:
-        return self._seconds - (self._clock() - self._began)
+        return self.seconds - (self._clock() - self._began)
 
     def spare(self) -> float:
         """What is left for searching."""
@@ -52,13 +64,19 @@ class Bench:
         return self.left() - min(reserved, _MOST_RESERVED * self._after_survey)
 
     def round_cost(self, config: Config) -> float:
-        longer = 2 * (LAST_WINDOW - 1) * self._window
+        longer = 2 * (_LAST_WINDOW - 1) * self._window
         return self._costs.get(UNCHANGED, 0.0) + self._costs.get(config, 0.0) + longer
+
+    def needs(self) -> float:
+        """Roughly the seconds of a search that is not hurried."""
+        return self.seconds - self._after_survey + _USUAL_RUNS * self._costs.get(UNCHANGED, 0.0)
 
     def survey(self) -> tuple[Measurement, Timings | None]:
         self._say("recording the unchanged job")
         plan = Plan(UNCHANGED, self._window, _SURVEY_SHARE * self.left())
         found, recording = self._job.survey(plan)
+        if found.failure == cut_short_after(plan):
+            raise OutOfTime
         if found.failure or found.facts is None:
             raise CannotTune(found.failure)
         if found.facts.world_size > 1:
@@ -77,7 +95,7 @@ class Bench:
         is_new = config not in self.first
         available = self.left() if last is not None or not self.first else self.spare()
         cost = self._costs.get(config, self._costs.get(like, 0.0))
-        if available <= cost:
+        if available <= _MARGIN * cost:
             raise OutOfTime
         limit = available if is_new and not config else _PATIENCE * cost + _SLACK
         if is_new and config:
@@ -85,10 +103,11 @@ class Bench:
         checks_repeat = not config and self._repeats is None
         plan = Plan(
             config,
-            self._window * (1 if last is None else LAST_WINDOW),
+            self._window * (1 if last is None else _LAST_WINDOW),
             min(limit, available),
             self.facts,
             self.samples.step_time(like) if config and self.samples.rounds(like) else None,
+            is_new=is_new,
             takes_fingerprint=is_new or checks_repeat,
             most_steps=self._most_steps,
         )
@@ -101,8 +120,9 @@ class Bench:
             self._most_steps = max(self._most_steps or 0, found.steps)
         if found.step_time is None:
             return self._failed(config, found, ran_out=self._clock() - began >= available)
-        # What a change costs once, such as compiling, is less the next time.
-        self._costs[config] = self._clock() - began - (found.warm_up / 2 if is_new else 0.0)
+        # What was compiled is kept in this process. A new one reads it from the disk.
+        once = is_new * max(found.warm_up, 0.0) * (_CACHED if self._job.restarts else 1.0)
+        self._costs[config] = self._clock() - began - once
         (self.samples if last is None else last).add(config, found.step_time)
         if checks_repeat and not is_new:
             self._repeats = True
@@ -118,7 +138,7 @@ class Bench:
         return max(usual, min(_SLACK_TO_WARM_UP, available / 3)) if is_slow else usual
 
     def _failed(self, config: Config, found: Measurement, *, ran_out: bool) -> bool:
-        if config in self.first and (ran_out or not config):
+        if (config in self.first and ran_out) or (not config and (ran_out or self.first)):
             raise OutOfTime
         if not config:
             raise CannotTune(found.failure)
@@ -151,7 +171,7 @@ class Bench:
         return results.judge(ordered, before, after, self.facts, repeats=self._repeats_itself())
 
     def _say(self, text: str) -> None:
-        self._show(f"{self._clock() - self._began:.0f} of {self._seconds:g} s, {text}")
+        self._show(f"{self._clock() - self._began:.0f} of {self.seconds:g} s, {text}")
 
 
 def described(config: Config) -> str:

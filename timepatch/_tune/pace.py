@@ -20,7 +20,7 @@ WARM_UP_STEPS = 3  # one that is unchanged, one that pays for the change, and on
 _LEAST_STEPS = 3  # in a window
 # A step is far slower beyond both of these: a multiple, and more seconds than a hiccup takes.
 _FAR_SLOWER, _HICCUP = 4, 0.5
-_SHORT_EPOCH = 2  # windows; whole epochs of this length are cheap enough to time
+_KEEPING_UP = 0.5  # of a round of steps: workers that load a batch within it are never waited for
 _EPOCHS_IN_A_RUN = 3  # one to warm up in, one to time, and one to spare
 
 
@@ -135,7 +135,7 @@ class Pace:
 
     def _is_far_slower(self, step: _Step) -> bool:
         usual, work = self._plan.usual_step, step.duration - step.waited
-        if usual is None or self.steps != self.warm_up:
+        if usual is None or self.steps != self.warm_up or not self._plan.is_new:
             return False
         if work > max(_FAR_SLOWER * usual, usual + _HICCUP):
             self._failure = f"cut short: about {units.times(work / usual)} slower"
@@ -151,9 +151,11 @@ class Pace:
         left = (feed.batches or math.inf) - self._in_pass
         per_step = self._batches_per_step()
         has_room = left > feed.ahead + (2 * feed.workers + _LEAST_STEPS) * per_step
-        epoch = (feed.batches or math.inf) / per_step * (plan.usual_step or 0.0)
+        epoch = (
+            (feed.batches or math.inf) / per_step * (plan.usual_step or self._steps[-1].duration)
+        )
         can_repeat = plan.most_steps is None and _EPOCHS_IN_A_RUN * epoch < plan.limit
-        is_short = not has_room or epoch < _SHORT_EPOCH * plan.window
+        is_short = not has_room or epoch < plan.window
         self._whole_epochs = self._passes > 1 or (is_short and can_repeat)
         if has_room and not self._whole_epochs:
             self.to_discard, self._awaits_refill = feed.ahead, True
@@ -166,8 +168,11 @@ class Pace:
             return is_long and steps >= _LEAST_STEPS and self._begins_epoch
         if self._plan.is_first:
             return is_long or (self._pass_is_over and steps >= _LEAST_STEPS)
-        # Workers deliver in rounds, and a window must not cut one.
-        is_whole = steps % max(self._feed.workers, 1) == 0
+        # Workers deliver in rounds, and a window must not cut one that the loop waits for.
+        workers = max(self._feed.workers, 1)
+        a_round = workers * self._window_time / max(steps - 1, 1) / self._batches_per_step()
+        keep_up = max(self._first_wait, self._refill or 0.0) < _KEEPING_UP * a_round
+        is_whole = keep_up or steps % workers == 0
         return steps >= _LEAST_STEPS and ((is_long and is_whole) or self._pass_is_over)
 
     def measurement(self, stopping: float = 0.0) -> Measurement:

@@ -59,6 +59,7 @@ class Plan:
     limit: float  # seconds for the whole run, after which it is cut short
     facts: Facts | None = None  # None in the first run, which finds them out
     usual_step: float | None = None  # of what this run will be compared with
+    is_new: bool = True  # whether these changes have yet to run together
     takes_fingerprint: bool = False
     shuffle_seed: int | None = None  # for other batches than earlier runs read
     most_steps: int | None = None  # where a script would end, or save something
@@ -102,7 +103,8 @@ class Measurement:
 
 
 def cut_short_after(plan: Plan) -> str:
-    return f"cut short after {plan.limit:.1f} s"
+    is_slow = any(change.warms_up_slowly for change in plan.changes)
+    return f"cut short after {plan.limit:.1f} s" + (": it needs more seconds" if is_slow else "")
 
 
 def reason(error: BaseException) -> str:

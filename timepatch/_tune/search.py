@@ -20,6 +20,7 @@ from timepatch._tune.bench import Bench, OutOfTime
 from timepatch._tune.changes import LEVELS, Change, Compile, Threads, Workers
 from timepatch._tune.offers import WORTH_A_TRIAL, offers
 from timepatch._tune.plan import UNCHANGED, Config, Job
+from timepatch._tune.results import Results
 from timepatch._tune.samples import Samples, Speedup
 from timepatch._tune.trials import Trials, summarise
 
@@ -30,9 +31,11 @@ _HARMFUL = 0.8  # a change of the computing that is this slow alone is not tried
 _STALE = 2  # runs since the other side of a comparison was measured
 _MOST_ROUNDS = 4
 _LAST_ROUNDS, _ENOUGH_ROUNDS, _NARROW = 12, 6, 1.08  # it stops early once high / low is under this
+_LEAST_LAST_ROUNDS = 3.5  # three, and some time to spare
 _SHARE_FOR_SINGLES = 0.5  # of the time to search in
 _TO_COMPILE = 12.0  # seconds; with less there is no hope
-_LONGER_WAIT = 0.05  # of a step
+_SHARE_TO_COMPILE = 0.75  # of the time to climb in, which slight promises may not use
+_SLIGHT = 0.05  # of a step
 _LESS_EACH_TIME = 0.4  # a change's promise, after it has not helped
 
 
@@ -60,7 +63,7 @@ class Search:
         self._bench = Bench(job, seconds, show, clock)
         self._baseline: Timings | None = None
         self._offers: dict[Change, float] = {}
-        self._untried: dict[Change, str] = {}  # with the reason, where that is not time
+        self._remarks: list[str] = []
         self._compared: set[tuple[Config, Config]] = set()
         self._setbacks = Counter[Change]()
         self._last = Samples()
@@ -68,15 +71,20 @@ class Search:
     def run(self) -> Trials:
         bench, interrupted = self._bench, False
         try:
-            self._survey()
-            stages = (self._singles, self._climb, self._prune, self._compile, self._look_again)
-            for stage in (*stages, self._measure_again):
+            for stage in (
+                self._survey,
+                self._singles,
+                self._climb,
+                self._prune,
+                self._beyond_what_is_allowed,
+                self._compile,
+                self._look_again,
+                self._measure_again,
+            ):
                 with contextlib.suppress(OutOfTime):
                     stage()
         except KeyboardInterrupt:
             interrupted = True
-        wanted = (one for one, promise in self._offers.items() if promise >= WORTH_A_TRIAL)
-        untried = {one: "" for one in wanted if self._with(bench.best, one) != bench.best}
         claim = self._claim()
         return summarise(
             bench,
@@ -85,31 +93,28 @@ class Search:
             last=self._last,
             claim=claim,
             holds=claim is not None and _holds(claim),
-            untried=untried | self._untried,
+            untried=self._left_out(),
+            remarks=self._remarks,
             interrupted=interrupted,
         )
 
     def _survey(self) -> None:
         bench = self._bench
         _, self._baseline = bench.survey()
-        with contextlib.suppress(OutOfTime):
-            bench.measure(UNCHANGED, UNCHANGED)
-        if UNCHANGED not in bench.first:
-            return
+        bench.measure(UNCHANGED, UNCHANGED)
         for change, promise in offers(bench.first[UNCHANGED], bench.facts, self._baseline).items():
             if change.needs_restart and not self._job.restarts:
-                self._untried[change] = "only `timepatch tune` can try it"
-            else:  # what may not be chosen is still worth knowing, but last
-                is_allowed = LEVELS.index(change.at_best) <= LEVELS.index(self._allow)
-                self._offers[change] = promise if is_allowed else min(promise, WORTH_A_TRIAL)
+                self._remarks.append(f"Only `timepatch tune` can try this: {change}.")
+            else:
+                self._offers[change] = promise
 
     def _singles(self) -> None:
         bench = self._bench
         until = (1 - _SHARE_FOR_SINGLES) * bench.spare()
         hopefuls: list[Config] = []
-        for change in sorted(self._offers, key=lambda one: -self._offers[one]):
+        for change, promise in self._offers.items():
             alone = self._with(UNCHANGED, change)
-            if alone and self._offers[change] >= WORTH_A_TRIAL and change != Compile():
+            if alone and promise >= WORTH_A_TRIAL and self._may_help(change):
                 if hopefuls and bench.spare() < until:
                     break
                 if self._is_usable(alone, UNCHANGED):
@@ -124,14 +129,16 @@ class Search:
                 return
         bench.best = UNCHANGED
 
-    def _climb(self, least_rounds: int = 1) -> None:
+    def _climb(self, *, is_last: bool = False) -> None:
         bench = self._bench
-        while moves := [
-            move for move in self._moves() if (move[1], bench.best) not in self._compared
-        ]:
-            _, config = max(moves, key=lambda move: move[0])
+        to_compile = _SHARE_TO_COMPILE * bench.spare() * (Compile() in self._offers)
+        kept = to_compile if to_compile >= _TO_COMPILE and not is_last else 0.0
+        while self._offers and (moves := [*self._moves()]):
+            promise, config = max(moves, key=lambda move: move[0])
+            if bench.spare() < kept and promise < _SLIGHT:
+                return
             self._compared.add((config, bench.best))
-            if self._beats(config, bench.best, least_rounds):
+            if self._beats(config, bench.best, least_rounds=2 if is_last else 1):
                 is_several, bench.best = len(config - bench.best) > 1, config
                 if is_several:
                     self._prune()
@@ -141,7 +148,7 @@ class Search:
     def _look_again(self) -> None:
         """With time to spare, one unlucky run should not have ruled a change out."""
         self._compared.clear()
-        self._climb(least_rounds=2)
+        self._climb(is_last=True)
 
     def _moves(self) -> Iterator[tuple[float, Config]]:
         """The configurations next to the best, each with its promise."""
@@ -159,7 +166,7 @@ class Search:
         # Where the loader and the loop are equally slow, a faster loop only waits longer.
         for config, found in self._bench.first.items():
             longer = found.waiting - self._bench.first[best].waiting
-            if config > best and longer > _LONGER_WAIT and all(map(self._may_help, config - best)):
+            if config > best and longer > _SLIGHT and all(map(self._may_help, config - best)):
                 moves += [(longer, [*config, more]) for more in self._other_workers(config, 1)[:1]]
         # Gains that are each too small to tell may add up.
         together = sorted(
@@ -168,7 +175,8 @@ class Search:
         moves.append((WORTH_A_TRIAL, together))
         for promise, added in moves:
             config = self._with(best, *added)
-            if config != best and config not in self._bench.failures:
+            is_new = config != best and (config, best) not in self._compared
+            if is_new and config not in self._bench.failures:
                 yield promise * _LESS_EACH_TIME ** sum(self._setbacks[one] for one in added), config
 
     def _promise(self, change: Change) -> float:
@@ -180,12 +188,12 @@ class Search:
         if isinstance(change, Workers):
             more, fewer = self._other_workers(bench.best, 1), self._other_workers(bench.best, -1)
             if change in more[:2]:
-                return now.waiting * _LESS_EACH_TIME ** more.index(change)
+                return (now.waiting - now.starting) * _LESS_EACH_TIME ** more.index(change)
             return max(now.starting, WORTH_A_TRIAL) if change in fewer[:1] else 0.0
         if change == changes.PersistentWorkers():
             return now.starting
         if change.needs_workers:
-            return now.waiting * _LESS_EACH_TIME**2
+            return (now.waiting - now.starting) * _LESS_EACH_TIME**3
         alone = frozenset([change])
         if bench.samples.rounds(alone):
             promise = max(promise, 1 - 1 / self._gain(alone))
@@ -197,7 +205,7 @@ class Search:
         if change == Compile() or alone in bench.failures:
             return False
         if alone not in bench.first:
-            return LEVELS.index(change.at_best) <= LEVELS.index(self._allow)
+            return Results(change.at_best).is_within(self._allow)
         depends_on_others = change.of_loader or isinstance(change, Threads)
         is_allowed = bench.results(alone).is_within(self._allow)
         return is_allowed and (depends_on_others or self._gain(alone) > _HARMFUL)
@@ -228,13 +236,37 @@ class Search:
         bench.best = simpler
         return True
 
+    def _beyond_what_is_allowed(self) -> None:
+        """These can't be chosen, but what they would give is worth knowing."""
+        for change in self._left_out():
+            if not Results(change.at_best).is_within(self._allow) and not change.needs_workers:
+                self._is_usable(frozenset([change]), UNCHANGED)
+
+    def _left_out(self) -> list[Change]:
+        """The changes that still have promise and have not been tried."""
+        bench = self._bench
+        tried = {change for config in bench.first for change in config}
+
+        def promise(change: Change) -> float:
+            if self._with(bench.best, change) == bench.best:
+                return 0.0
+            return self._promise(change) if self._may_help(change) else self._offers[change]
+
+        return [one for one in self._offers if one not in tried and promise(one) >= WORTH_A_TRIAL]
+
     def _compile(self) -> None:
         """Last, and on top of the rest, since it may use up all the time."""
         bench = self._bench
         if Compile() in self._offers and bench.spare() >= _TO_COMPILE:
             config = self._with(bench.best, Compile())
-            if self._beats(config, bench.best):
+            if not self._beats(config, bench.best):
+                return
+            if bench.left() > _LEAST_LAST_ROUNDS * bench.round_cost(config):
                 bench.best = config
+            else:  # or the others' gain would go unclaimed too
+                self._remarks.append(
+                    f"{Compile()} looked faster, but needs more seconds to confirm."
+                )
 
     def _measure_again(self) -> None:
         bench = self._bench
@@ -269,10 +301,13 @@ class Search:
             is_small = gain.value < math.sqrt(_WORTH_A_LINE) and gain.rounds >= least_rounds
             if is_small or gain.high < _WORTH_A_LINE:
                 return False
-            if gain.rounds >= _MOST_ROUNDS:  # the last measurement will show if it was luck
-                return gain.value >= (_WORTH_A_LINE if in_doubt else _WORTH_A_LINE**2)
-            if not (bench.measure(old, new) and bench.measure(new, old)):
-                return old in bench.failures
+            with contextlib.suppress(OutOfTime):
+                if gain.rounds < _MOST_ROUNDS:
+                    if bench.measure(old, new) and bench.measure(new, old):
+                        continue
+                    return old in bench.failures
+            # The last measurement will show if it was luck.
+            return gain.value >= (_WORTH_A_LINE if in_doubt else _WORTH_A_LINE**2)
 
     def _is_usable(self, config: Config, like: Config) -> bool:
         """Whether it runs, with results that are allowed. It is measured if it is new."""

@@ -67,7 +67,8 @@ def summarise(
     last: Samples,
     claim: Speedup | None,
     holds: bool,
-    untried: dict[Change, str],
+    untried: list[Change],
+    remarks: list[str],
     interrupted: bool,
 ) -> Trials:
     """`claim` is from the `last` runs, and `holds` says whether it is beyond noise."""
@@ -94,13 +95,21 @@ def summarise(
         parts.append("measured again." if interrupted else "measured again. Allow more seconds.")
     elif rows:
         usual = units.seconds(bench.samples.step_time(UNCHANGED))
-        parts.append(f"Nothing helped{' so far' if interrupted else ''}: a step takes {usual}.")
+        parts.append(
+            f"Nothing helped{' so far' if interrupted or untried else ''}: a step takes {usual}."
+        )
     elif not interrupted:
         has_run = UNCHANGED in bench.first and not untried
-        parts.append("There was nothing to try." if has_run else "No trial fitted in the time.")
+        parts.append(
+            "There was nothing to try." if has_run else "No trial fitted in the seconds given."
+        )
+    remarks = [*_not_allowed(rows, allow), *remarks]
+    if untried:
+        remarks.append(f"Not tried, for lack of time: {', '.join(map(str, untried))}.")
+    if bench.needs() > bench.seconds and (untried or not holds) and not interrupted:
+        remarks.append(f"A full search of this job needs about {bench.needs():,.0f} seconds.")
     paragraphs = [_wrapped(" ".join(parts)), _to_paste(chosen, bench.facts)]
-    paragraphs.append("\n".join(map(_wrapped, _remarks(rows, allow, untried, set(tried)))))
-    conclusion = "\n\n".join(filter(None, paragraphs))
+    conclusion = "\n\n".join(filter(None, [*paragraphs, "\n".join(map(_wrapped, remarks))]))
     return Trials(rows, claim.value if holds and claim else 1.0, baseline, conclusion)
 
 
@@ -141,19 +150,13 @@ def _one_off(bench: Bench, config: Config, rest: Config) -> list[str]:
     return [f"costs {units.seconds(cost)} at the start, {when}"]
 
 
-def _remarks(
-    rows: list[Row], allow: str, untried: dict[Change, str], tried: set[Change]
-) -> list[str]:
-    remarks = [
+def _not_allowed(rows: list[Row], allow: str) -> list[str]:
+    return [
         f"{row.change} gave {units.times(row.speedup)}, and can be chosen if {row.results!r} is "
         "allowed."
         for row in rows
         if row.low > _HELPS and row.results and not Results(row.results).is_within(allow)
     ]
-    left = {change: why for change, why in untried.items() if change not in tried}
-    if for_time := [str(change) for change, why in left.items() if not why]:
-        remarks.append(f"Not tried, for lack of time: {', '.join(for_time)}.")
-    return remarks + [f"Not tried: {change} ({why})." for change, why in left.items() if why]
 
 
 def _to_paste(chosen: Config, facts: Facts) -> str:
