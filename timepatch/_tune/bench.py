@@ -146,6 +146,9 @@ class Bench:
         self.first.setdefault(config, found)
         return False
 
+    def gain(self, config: Config) -> float:
+        return self.samples.speedup(config, UNCHANGED).value
+
     def results(self, config: Config, against: Config = UNCHANGED) -> Results:
         """What it does to the results. Changes to the computing are judged on the same batches."""
         found = self.first[config]

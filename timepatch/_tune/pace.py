@@ -18,8 +18,8 @@ from timepatch._tune.plan import Measurement, Plan
 
 WARM_UP_STEPS = 3  # one that is unchanged, one that pays for the change, and one to settle
 _LEAST_STEPS = 3  # in a window
-# A step is far slower beyond both of these: a multiple, and more seconds than a hiccup takes.
-_FAR_SLOWER, _HICCUP = 4, 0.5
+# Two steps running are far slower beyond both of these: a multiple, and a hiccup's seconds.
+_FAR_SLOWER, _HICCUP = 4, 0.15
 _KEEPING_UP = 0.5  # of a round of steps: workers that load a batch within it are never waited for
 _EPOCHS_IN_A_RUN = 3  # one to warm up in, one to time, and one to spare
 
@@ -121,7 +121,7 @@ class Pace:
         step = _Step(now - self._step_began, self._waited, self._begins_epoch)
         self._steps.append(step)
         self._step_began, self._waited, self._begins_epoch = now, 0.0, False
-        if self._is_far_slower(step):
+        if self._is_far_slower():
             return True
         if self.steps == self.warm_up:
             self._choose_window()
@@ -133,8 +133,9 @@ class Pace:
             self._window = self.steps
         return is_last
 
-    def _is_far_slower(self, step: _Step) -> bool:
-        usual, work = self._plan.usual_step, step.duration - step.waited
+    def _is_far_slower(self) -> bool:
+        usual = self._plan.usual_step
+        work = min(step.duration - step.waited for step in self._steps[-2:])
         if usual is None or self.steps != self.warm_up or not self._plan.is_new:
             return False
         if work > max(_FAR_SLOWER * usual, usual + _HICCUP):
