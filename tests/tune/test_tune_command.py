@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from patience import nothing_is_cut_short  # noqa: F401
 
 from timepatch._cli import main
 from timepatch._cli.tune.job import script_job

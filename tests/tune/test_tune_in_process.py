@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from patience import nothing_is_cut_short  # noqa: F401
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
