@@ -5,6 +5,9 @@
 Each job is recorded at 0, 1, 2, 4 and 8 workers. Each recording predicts the other four counts, and
 two of them also predict a removed transform and a layer twice as fast. The truth is a separate
 run without timepatch, on the benchmark's own clock.
+
+Two controls are kept out of those figures. Predicting no change shows what recording itself gets
+wrong, and one plain run set against another shows how closely anything could predict here.
 """
 
 import itertools
@@ -31,6 +34,8 @@ import timepatch
 WORKERS = (0, 1, 2, 4, 8)
 SCALED_AT = (0, 2)
 LEAD_IN, STEPS = 8, 32  # whole rounds at every worker count
+REPEATED_AT = 2
+NO_CHANGE = "no change"
 BLOB = np.random.default_rng(0).integers(0, 16, 40_000, dtype=np.uint8).tobytes()
 
 
@@ -147,9 +152,11 @@ def train(model, loader, optimizer, steps):
     return ends
 
 
-def untimed(*parts):
-    ends = train(*parts, LEAD_IN + STEPS)
-    return (ends[-1] - ends[LEAD_IN - 1]) / STEPS
+def untimed(model, loader, optimizer):
+    """Below two workers a step takes about twice as long, so half as many fill the same time."""
+    lead_in, steps = (LEAD_IN, STEPS) if loader.num_workers > 1 else (LEAD_IN // 2, STEPS // 2)
+    ends = train(model, loader, optimizer, lead_in + steps)
+    return (ends[-1] - ends[lead_in - 1]) / steps
 
 
 def recorded(*parts):
@@ -171,30 +178,40 @@ class Case:
 
 
 def cases(job, folder):
+    """The job's cases, and by what share one plain run differed from an earlier one."""
     build, transform, layer = JOBS[job]
-    recordings, truth = {}, {}
-    for workers in WORKERS:
-        recordings[workers] = recorded(*prepare(build, Variant(), workers, folder))
-        truth[workers] = untimed(*prepare(build, Variant(), workers, folder))
-    for before, after in itertools.permutations(WORKERS, 2):
-        predicted = recordings[before].what_if(num_workers=after)
-        yield Case(job, f"{before} to {after} workers", predicted, truth[after])
     scales = {f"no {transform}": (Variant(without_transform=True), {transform: 0})}
     if layer:
         scales["layer twice as fast"] = (Variant(half_layer=True), {layer: 0.5})
-    for workers, (words, (variant, scale)) in itertools.product(SCALED_AT, scales.items()):
-        real = untimed(*prepare(build, variant, workers, folder))
-        predicted = recordings[workers].what_if(scale=scale)
-        yield Case(job, f"{words}, {workers} workers", predicted, real)
+    found, recordings, truth = [], {}, {}
+    for workers in WORKERS:
+        recordings[workers] = recorded(*prepare(build, Variant(), workers, folder))
+        truth[workers] = untimed(*prepare(build, Variant(), workers, folder))
+        for words, (variant, scale) in scales.items() if workers in SCALED_AT else ():
+            real = untimed(*prepare(build, variant, workers, folder))
+            predicted = recordings[workers].what_if(scale=scale)
+            found.append(Case(job, f"{words}, {workers} workers", predicted, real))
+    again = untimed(*prepare(build, Variant(), REPEATED_AT, folder))
+    for before, after in itertools.product(WORKERS, WORKERS):
+        question = NO_CHANGE if before == after else f"{before} to {after} workers"
+        predicted = recordings[before].what_if(num_workers=after)
+        found.append(Case(job, question, predicted, truth[after]))
+    return found, truth[REPEATED_AT] / again - 1
 
 
-def summarise(name, found, target=None):
+def summarise(name, found, target=None, least_covered=None):
     worst = max(found, key=lambda case: abs(case.error))
     covered = sum(case.predicted.low <= case.real <= case.predicted.high for case in found)
-    usual = statistics.median(abs(case.error) for case in found)
-    show(f"{name}: median error of {len(found)}", (100 * usual, "%"), target)
+    errors = [100 * case.error for case in found]
+    widths = [100 * (case.predicted.high - case.predicted.low) / case.real for case in found]
+    show(
+        f"{name}: median error of {len(found)}", (statistics.median(map(abs, errors)), "%"), target
+    )
+    show(f"{name}: median error with its sign", (statistics.median(errors), "%"))
     show(f"{name}: worst error", (100 * abs(worst.error), "%"))
-    show(f"{name}: truth within low to high", (100 * covered / len(found), "%"))
+    within = (100 * covered / len(found), "%")
+    show(f"{name}: truth within low to high", within, least_covered and 100, least_covered)
+    show(f"{name}: median width of low to high", (statistics.median(widths), "%"))
     print(f"{name}: worst is {worst.job}, {worst.question}: {worst.error:+.0%}", file=sys.stderr)
 
 
@@ -202,14 +219,19 @@ def accuracy():
     """The error of each prediction of the step time, against a real run"""
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    everything = []
+    changes, controls, differences = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         write_photos(folder)
         for job in JOBS:
-            found = list(cases(job, folder))
-            summarise(job, found, 5 if job == "io" else None)
-            everything += found
-    summarise("all", everything, 10)
+            found, difference = cases(job, folder)
+            changed = [case for case in found if case.question != NO_CHANGE]
+            summarise(job, changed, 5 if job == "io" else None)
+            changes += changed
+            controls += [case for case in found if case.question == NO_CHANGE]
+            differences.append(100 * abs(difference))
+    summarise("all", changes, target=6, least_covered=90)
+    summarise(NO_CHANGE, controls)
+    show("two plain runs: median difference", (statistics.median(differences), "%"))
 
 
 if __name__ == "__main__":

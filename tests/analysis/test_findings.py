@@ -333,6 +333,16 @@ class TestPeriodicStall:
         assert "render" in finding.message
         assert "queued earlier, by another library too" in finding.message
 
+    @pytest.mark.parametrize(("stall", "is_reported"), [(121 * MS, False), (140 * MS, True)])
+    def test_a_stall_hardly_above_the_mean_step_is_not_reported(self, stall, is_reported):
+        """Among steps of 100 and 149 ms, one of 153 ms in ten costs under 3% of the time."""
+
+        def other(step):
+            return stall if step % 10 == 9 else (68 * MS, 117 * MS)[step % 2]
+
+        found = findings(job(loader=None, steps=100, other=other))
+        assert ("periodic_stall" in found) == is_reported
+
     def test_is_silent_on_irregular_stalls(self):
         recording = job(steps=100, other=lambda step: 0.3 * (step in (9, 14, 40, 47, 83)))
         assert "periodic_stall" not in findings(recording)

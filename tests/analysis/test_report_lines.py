@@ -198,3 +198,19 @@ def test_evaluation_is_shown_apart_from_training():
     page = words(report_of(replace(recording, steps=steps)))
     assert "valid (evaluation): 12.3 ms a step" in page
     assert "training 87%, evaluation 8%, unexplained 5%" in page
+
+
+@pytest.mark.parametrize(("read", "explained"), [(0.01 * MS, False), (2 * MS, True)])
+def test_loading_that_the_device_hides_is_explained_only_where_it_looks_long(read, explained):
+    recording = job(device="sim:0", read=read, transforms={})
+    message = report_of(recording).findings[0].message
+    assert ("which hides that time" in message) == explained
+    assert "not the limit" not in message
+
+
+def test_the_verdict_points_to_tune_only_where_tune_has_something_to_try():
+    def points(**settings):
+        return "timepatch tune" in report_of(job(**settings)).to_dict()["verdict"]
+
+    assert points(read=40 * MS)
+    assert not points(other=0.5)

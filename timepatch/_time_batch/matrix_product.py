@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 
 _SIDES = (256, 512, 1024, 2048, 4096)  # the largest fills any GPU, and takes 200 MB in float32
 _LARGE_ENOUGH = 0.004  # seconds for one product; a larger one would run no faster
-_TRIAL, _TRIALS = 0.01, 5  # seconds that dwarf a wait for the device; the best trial counts
+_TRIAL, _TRIALS = 0.01, 5  # seconds that dwarf a wait for the device
 _LOST_IN_TF32 = 2.0**-12  # beside 1, float32 has the bits for this, and TF32 has not
 
 
@@ -66,7 +67,8 @@ def _measure(
         once = min(seconds_each(1), seconds_each(1))  # the first loads the library
         if once >= _LARGE_ENOUGH:
             break
-    best = min(seconds_each(math.ceil(_TRIAL / once)) for _ in range(_TRIALS))
+    # Not the best trial: whatever else slowed the model just now should slow this too.
+    usual = statistics.median(seconds_each(math.ceil(_TRIAL / once)) for _ in range(_TRIALS))
 
     precision = str(dtype).removeprefix("torch.")
     if dtype == torch.float32:
@@ -74,4 +76,4 @@ def _measure(
         left[0, 0] = 1 + _LOST_IN_TF32
         if multiply(left, right)[0, 0].flatten()[0].item() == 1:
             precision = "TF32" if device.type == "cuda" else "float32 with fewer bits"
-    return MatrixProduct(2 * side**3 / best, precision)
+    return MatrixProduct(2 * side**3 / usual, precision)

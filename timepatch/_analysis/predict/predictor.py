@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from timepatch._analysis.loops import Loop
+from timepatch._analysis.predict.own_cost import USUALLY_UNCOUNTED
 from timepatch._analysis.predict.replay import Replay, Setup, Workload
 from timepatch._analysis.predict.workload import Change, Costs
 from timepatch._analysis.waits import startup_in
@@ -29,14 +30,19 @@ class Predictor:
     """Predicts one loop's step time after a change.
 
     A recording can't settle how many cores the job really had, whether work with no CPU time
-    was computing, or whether a device's full queue held the host back. The arguments vary those
-    guesses, to give a range.
+    was computing, whether a device's full queue held the host back, or how much our timers cost
+    beyond what they counted. The arguments vary those guesses, to give a range.
     """
 
     def __init__(
-        self, loop: Loop, crowding: float = 1.0, computing: float = 1.0, held_back: bool = True
+        self,
+        loop: Loop,
+        crowding: float = 1.0,
+        computing: float = 1.0,
+        held_back: bool = True,
+        uncounted: float = USUALLY_UNCOUNTED,
     ) -> None:
-        self.loop, self._crowding = loop, crowding
+        self.loop, self._crowding, self._uncounted = loop, crowding, uncounted
         self._costs = Costs(loop, computing, held_back)
         self._steady = np.flatnonzero(self._costs.steady)
 
@@ -72,7 +78,8 @@ class Predictor:
             length -= length % setup.workers  # or cutting the epoch would add a short last round
         epochs = max(round(min(len(steady), _MOST_BATCHES) / length), 1)
         played = _to_play(steady, epochs * length, setup.workers).reshape(epochs, length)
-        workload = _like(self._costs.workload(change), played.ravel(), steady)
+        workload = self._costs.without_our_cost(self._costs.workload(change), self._uncounted)
+        workload = _like(workload, played.ravel(), steady)
         replay = Replay(workload, setup)
         if self.loop.device and not setup.workers:
             # The device idles while an epoch's first batch loads, which is start-up too.
@@ -85,7 +92,15 @@ class Predictor:
         per_batch *= correction
         if self.loop.device:  # no correction makes a step quicker than the device
             per_batch = max(per_batch, mean(workload.device[played.ravel()]))
-        return per_batch * len(steady) / self.loop.steady_steps
+        return per_batch * self._costs.per_step
+
+    def idle_share(self, change: Change, step_time: float) -> float:
+        """The share of such a step in which the main process has nothing to compute."""
+        load, steady = self._costs.workload(change), self._steady
+        busy = mean(load.host[steady]) * load.hosting.share
+        if not self._setup(change, np.inf).workers:
+            busy += mean(load.fetch[steady]) * load.fetching.share
+        return float(np.nan_to_num(1 - ratio(busy * self._costs.per_step, step_time)).clip(0, 1))
 
     def _setup(self, change: Change, cores: float) -> Setup:
         settings = self.loop.settings
@@ -114,7 +129,8 @@ class Predictor:
     def _missed(self, cores: float) -> float:
         """Measured over replayed time, for the very batches that were recorded."""
         costs, setup = self._costs, self._setup(Change(), cores)
-        replay = Replay(costs.workload(Change()), setup)
+        workload, took = costs.as_recorded()
+        replay = Replay(workload, setup)
         recorded = list(groups(costs.column("epoch")[:_MOST_BATCHES].astype(np.int64)).values())
         numbers, runs = np.nan_to_num(costs.column("batch")), []
         for rows in recorded:
@@ -131,7 +147,7 @@ class Predictor:
         times = np.concatenate([t[-len(rows) :] for t, rows in zip(played, recorded, strict=True)])
         rows = np.concatenate(recorded)
         counted = costs.steady[rows]
-        measured = total(costs.per_batch(self.loop.durations)[rows][counted])
+        measured = total(took[rows][counted])
         return float(np.nan_to_num(ratio(measured, total(times[counted])), nan=1.0))
 
 

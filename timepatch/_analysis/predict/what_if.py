@@ -12,6 +12,7 @@ import numpy as np
 
 from timepatch._analysis import units
 from timepatch._analysis.loops import UNTIMED, Loop, find_loops
+from timepatch._analysis.predict.own_cost import MOST_UNCOUNTED
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change
 from timepatch._analysis.ranks import slowest_rank
@@ -29,6 +30,9 @@ _UNKNOWN_NOISE = 0.25  # of the step time, where there are too few steps to meas
 _STANDARD_ERRORS = 2  # about 95% of means lie within this many
 # A recording can't show how much its threads slow each other down, so both sides are replayed.
 _MORE_CROWDED, _LESS_CROWDED = 1.35, 0.85
+# A core that has been idle computes more slowly for a while. On one machine, a model that waited
+# for 70% of each step took a quarter more CPU time than one that never waited. Others may not.
+_SLOWER_AFTER_IDLING = 0.35  # for a process that is nearly always idle
 
 _NO_TIME = 1e-9  # seconds; finer than the clock, so only rounding is left
 
@@ -81,11 +85,14 @@ def predict(
         prefetch=None if prefetch_factor is None else int(prefetch_factor),
     )
     step_time = predictor.step_time(change)
-    others = (
-        Predictor(loop, crowding=_MORE_CROWDED, held_back=False),
-        Predictor(loop, crowding=_LESS_CROWDED, computing=0.0),
-    )
-    answers = [step_time, *(other.step_time(change) for other in others)]
+    slow = Predictor(loop, crowding=_MORE_CROWDED, held_back=False)
+    quick = Predictor(loop, crowding=_LESS_CROWDED, computing=0.0, uncounted=MOST_UNCOUNTED)
+    pace = _pace_after(predictor, change, step_time)
+    answers = [
+        step_time,
+        slow.step_time(replace(change, host=max(pace, 1.0))),
+        quick.step_time(replace(change, host=min(pace, 1.0))),
+    ]
     noise = float(np.nan_to_num(ratio(loop.step_error, loop.step_time), nan=_UNKNOWN_NOISE))
     doubt = 1 + _LEAST_DOUBT + math.hypot(_STANDARD_ERRORS * noise, predictor.misfit)
     return Prediction(
@@ -94,6 +101,13 @@ def predict(
         low=min(answers) / doubt,
         high=max(answers) * doubt,
     )
+
+
+def _pace_after(predictor: Predictor, change: Change, step_time: float) -> float:
+    """The factor by which the main process's work may change, since it idles more or less."""
+    before = predictor.idle_share(Change(), predictor.baseline)
+    after = predictor.idle_share(change, step_time)
+    return (1 + _SLOWER_AFTER_IDLING * after) / (1 + _SLOWER_AFTER_IDLING * before)
 
 
 def _check_count(name: str, value: object, least: int, most: int) -> None:

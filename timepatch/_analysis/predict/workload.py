@@ -9,6 +9,7 @@ import numpy as np
 
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.legs import Stretches
+from timepatch._analysis.predict.own_cost import OwnCost, undisturbed
 from timepatch._analysis.predict.replay import Appetite, Workload
 from timepatch._tables.arrays import Flags, Floats, mean, ratio, total
 
@@ -31,6 +32,7 @@ class Change:
     serial: float = 1.0  # on the rest of a wait, such as the sampler
     untimed: float = 1.0  # on the host
     untimed_on_device: float = 1.0
+    host: float = 1.0  # on all of the main process's work but loading
 
 
 def faster(chosen: Flags, factor: float = 0.5) -> Change:
@@ -52,7 +54,10 @@ class Costs:
         self._used = used[np.argsort(loop.batches["wait_start"][used], kind="stable")]
         steps = loop.step_of_batch[self._used] if self.has_batches else np.arange(len(loop.steps))
         self._step, self._sharing = steps, np.bincount(steps)[steps]
-        self.steady = steps >= loop.warm_up
+        self.steady = undisturbed(
+            steps >= loop.warm_up, *map(self.column, ("overhead", "fetch_time"))
+        )
+        self.per_step = np.count_nonzero(steps >= loop.warm_up) / loop.steady_steps  # batches
         # What a wait held beside loading and moving the batch. No worker would take that over.
         self._serial = self._of_used(loop.waits.in_main + loop.waits.unexplained)
         self.fetch_times = self.column("fetch_time")
@@ -93,10 +98,33 @@ class Costs:
         return replace(
             load,
             fetch=load.fetch * change.loading,
-            host=host,
+            host=host * change.host,
             transfer=load.transfer * change.transfer,
             held=load.held * min(change.transfer, change.loading),
         )
+
+    def as_recorded(self) -> tuple[Workload, Floats]:
+        """What to replay to check the model, and the time that each batch was measured to take.
+
+        Beside workers that includes our timers, since they took cores from the job as well.
+        """
+        loop, load = self._loop, self.workload(Change())
+        if loop.accelerators or not loop.workers:
+            return load, self.per_batch(loop.durations)
+        host = load.host + self.per_batch(self._own_cost.taken_off) * self._host_alone
+        fetch = load.fetch + np.nan_to_num(self.column("overhead"))
+        return replace(load, host=host, fetch=fetch), self.per_batch(loop._measured_durations)
+
+    def without_our_cost(self, load: Workload, uncounted: float) -> Workload:
+        """Take off the part of our timers' cost that the loop's figures still hold."""
+        if self._loop.accelerators:  # the device may have hidden it
+            return load
+        host, fetch = self._own_cost.left_of_work(uncounted)
+        return replace(load, host=load.host * host, fetch=load.fetch * fetch)
+
+    @cached_property
+    def _own_cost(self) -> OwnCost:
+        return OwnCost(self._loop)
 
     @cached_property
     def _stretches(self) -> Stretches | None:

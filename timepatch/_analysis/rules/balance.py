@@ -293,7 +293,7 @@ def _rule_out_loading(predictor: Predictor, seen: Evidence) -> str:
         return ""
     if not loop.workers and loop.accelerators:
         # The table shows a long wait for each batch, which needs explaining. A short one does not.
-        if loop.wait < WORTH_TRYING * loop.step_time:
+        if loop.wait < WORTH_TRYING * max(loop.step_time, loop.device_time):
             return ""
         return " The device has work queued while a batch loads, which hides that time."
     if not loop.workers:

@@ -163,7 +163,7 @@ def _describe_stalls(
     if place.name == UNTIMED and not place.location:
         message += "What runs then was not measured: time it with timepatch.span()."
     else:
-        message += "Do what runs on that schedule less often, or in the background."
+        message += "Try doing what runs on that schedule less often."
     summary = f"Every {period} steps, one stalls for {seconds(excess)} {place.in_words}."
     finding = Finding("periodic_stall", place.name, message, seen.share, place.location, vars(seen))
     return RuleResult(finding, summary, summary, seen.share, replaces=("slow_line",))
