@@ -430,3 +430,4 @@ def test_a_lone_detailed_step_on_a_device_has_true_times(every_fifth, simulation
     quickest = lone.groupby("stage", observed=True)["device_time"].min().to_dict()
     assert quickest == pytest.approx({"forward": 0.012, "backward": 0.016}, rel=0.3)
     assert layers["forward"]["Sequential.1"] >= 0.011
+    assert recorder.what_if(scale={"Sequential.1": 0.0}).speedup > 1.3

@@ -47,14 +47,14 @@ class Stretches:
         factors = np.ones(len(calls)) if factors is None else factors
         # Steps may lack their calls, so a stretch changes as those of its kind do on average.
         on_host = (loop.self_time - calls.blocked) * (calls.in_loop & ~loop.loading)
-        on_host *= ~calls.waits_for(loop.loader)
-        seen = self._by_kind(device.kind, self._host * loop.detailed[device.step])
+        on_host *= ~calls.waits_for(loop.loader) * loop.stands_for
+        seen = self._by_kind(device.kind, self._host)
         in_calls = self._by_kind(self._kind_of_call, on_host)
         scaled = self._by_kind(self._kind_of_call, on_host * factors)
         in_none = np.maximum(seen - in_calls, 0.0)
         host = self._host * _share(scaled + in_none * untimed, in_calls + in_none, 1.0)
 
-        queued = np.nan_to_num(calls.device_self)
+        queued = np.nan_to_num(calls.device_self) * loop.stands_for
         work = device.work * self._mean_factor(factors, queued)
         work = np.where(device.is_untimed, device.work * untimed_on_device, work)
         waiting = calls.in_stage("sync", "to_device").astype(np.float64)
