@@ -74,7 +74,7 @@ def gc_pause(context: Context) -> RuleResult | None:
         headline=f"Limited by garbage collection: {what}{where} costs {percent(saving)} of a step.",
         share_explained=saving,
         replaces=replaces,
-        can_be_tuned=not seen.explicit,
+        can_be_tuned=True,
     )
 
 

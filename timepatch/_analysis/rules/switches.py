@@ -63,5 +63,5 @@ def debug_mode(context: Context) -> RuleResult | None:
         # Advice on the model would rest on times that the switch has distorted.
         share_explained=computing,
         replaces=("compute_bound",),
-        can_be_tuned="detect_anomaly" in on,
+        can_be_tuned=True,
     )

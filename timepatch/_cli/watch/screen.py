@@ -15,7 +15,7 @@ from timepatch._cli.watch.follower import Scene
 from timepatch._cli.watch.lines import progress, stage_shares
 from timepatch._output.text.loop_rows import LoopRows
 from timepatch._output.text.page import Element, Grid, Page, Paragraph, printable
-from timepatch._output.text.report import _rank_rows
+from timepatch._output.text.report import rank_rows
 from timepatch._tables.arrays import Floats
 
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ..--==##"
@@ -141,7 +141,7 @@ class Screen:
 
     def _ranks(self) -> list[Element]:
         found = self._scene.diagnosis
-        return [Grid(list(_rank_rows(found.ranks)))] if found and found.ranks else []
+        return [Grid(list(rank_rows(found.ranks)))] if found and found.ranks else []
 
     def _findings(self, layout: _Layout) -> list[Element]:
         shown, rest = self._scene.news[: layout.findings], self._scene.news[layout.findings :]

@@ -58,7 +58,7 @@ class Report(Page):
         found = self._diagnosis
         sections: list[list[Element]] = [[Paragraph(self._brief(found.verdict), strong=True)]]
         if found.ranks:
-            sections.append([Grid(list(_rank_rows(found.ranks)))])
+            sections.append([Grid(list(rank_rows(found.ranks)))])
         if found.breakdowns:
             main, *others = found.breakdowns
             sections.append([Grid(list(LoopRows(found, room)))])
@@ -117,7 +117,7 @@ def _rows_without_steps(nodes: Sequence[Node], bottleneck: str | None) -> Iterat
         yield Row(one.name, cells, depth + 1, share, faint=one.stage is None)
 
 
-def _rank_rows(ranks: Sequence[RankSummary]) -> Iterator[Row]:
+def rank_rows(ranks: Sequence[RankSummary]) -> Iterator[Row]:
     stages = [
         stage
         for stage in ("forward", "backward", "optimizer", "sync")
