@@ -54,9 +54,8 @@ class Costs:
         self._used = used[np.argsort(loop.batches["wait_start"][used], kind="stable")]
         steps = loop.step_of_batch[self._used] if self.has_batches else np.arange(len(loop.steps))
         self._step, self._sharing = steps, np.bincount(steps)[steps]
-        self.steady = undisturbed(
-            steps >= loop.warm_up, *map(self.column, ("overhead", "fetch_time"))
-        )
+        alone = self.column("fetch_time") - np.nan_to_num(self.column("runqueue_time"))
+        self.steady = undisturbed(steps >= loop.warm_up, self.column("overhead"), alone)
         self.per_step = np.count_nonzero(steps >= loop.warm_up) / loop.steady_steps  # batches
         # What a wait held beside loading and moving the batch. No worker would take that over.
         self._serial = self._of_used(loop.waits.in_main + loop.waits.unexplained)
