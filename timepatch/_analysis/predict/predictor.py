@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from timepatch._analysis.loops import Loop
+from timepatch._analysis.noise import error_of_mean
 from timepatch._analysis.predict.own_cost import USUALLY_UNCOUNTED
 from timepatch._analysis.predict.replay import Replay, Setup, Workload
 from timepatch._analysis.predict.workload import Change, Costs
@@ -55,6 +56,12 @@ class Predictor:
     def misfit(self) -> float:
         """By what share the replay of the recording itself missed, before it was corrected."""
         return abs(self._fit[1] - 1)
+
+    @property
+    def noise(self) -> float:
+        """The standard error of the steps that are replayed, as a share. NaN if too few."""
+        times = self.loop.durations[self._costs.steady_steps]
+        return ratio(error_of_mean(times, self.loop.workers), mean(times))
 
     @property
     def shares_cores(self) -> bool:

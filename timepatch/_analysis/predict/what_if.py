@@ -17,7 +17,6 @@ from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change
 from timepatch._analysis.ranks import slowest_rank
 from timepatch._recording.stages import RECOMPUTED, STAGES
-from timepatch._tables.arrays import ratio
 from timepatch._tables.schema import Recording
 
 # Beyond these, a question is a slip: no machine runs so many processes or holds so many batches,
@@ -93,7 +92,7 @@ def predict(
         slow.step_time(replace(change, host=max(pace, 1.0))),
         quick.step_time(replace(change, host=min(pace, 1.0))),
     ]
-    noise = float(np.nan_to_num(ratio(loop.step_error, loop.step_time), nan=_UNKNOWN_NOISE))
+    noise = float(np.nan_to_num(predictor.noise, nan=_UNKNOWN_NOISE))
     doubt = 1 + _LEAST_DOUBT + math.hypot(_STANDARD_ERRORS * noise, predictor.misfit)
     return Prediction(
         step_time=step_time,

@@ -11,7 +11,7 @@ from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.legs import Stretches
 from timepatch._analysis.predict.own_cost import OwnCost, undisturbed
 from timepatch._analysis.predict.replay import Appetite, Workload
-from timepatch._tables.arrays import Flags, Floats, mean, ratio, total
+from timepatch._tables.arrays import Flags, Floats, Integers, mean, ratio, total
 
 # A loop recorded without workers has moved no batches, so typical costs stand in for that.
 _TRANSFER_PER_BATCH, _TRANSFER_PER_TENSOR = 0.2e-3, 0.3e-3
@@ -68,6 +68,10 @@ class Costs:
                 in_fetch = np.maximum(blocked - self._serial, 0.0)
                 self.fetch_times = np.maximum(self.fetch_times - in_fetch, 0.0)
             self._serial = np.maximum(self._serial - blocked, 0.0)
+
+    @property
+    def steady_steps(self) -> Integers:
+        return np.unique(self._step[self.steady])
 
     def column(self, name: str) -> Floats:
         return self._of_used(self._loop.batches[name])
