@@ -21,6 +21,8 @@ from timepatch._patching.proxies import unwrapped
 from timepatch._recording import clock
 from timepatch._recording.rows import Fetch
 
+_QUICK = 10_000_000  # nanoseconds; reading CPU time would add noticeably to a shorter fetch
+
 
 class Job(NamedTuple):
     """What whoever loads batches needs to know about a pass."""
@@ -46,6 +48,7 @@ class Fetching(Probe):
         super().__init__(session)
         self._worker_job: Job | None = None
         self._map_fetcher: type | None = None
+        self._was_quick = False  # a worker's last batch
         self.thread = _Thread()
 
     def start(self) -> None:
@@ -90,22 +93,34 @@ class Fetching(Probe):
             return fetch
         return None
 
+    def _fetch_coarsely(
+        self, original: Callable[..., Any], fetcher: Any, index: list[Any], key: int, task: int
+    ) -> Any:
+        """The short way under a budget, which leaves out the batch's CPU time and size."""
+        thread, start = self.thread, clock.now()
+        try:
+            thread.fetching = True
+            batch = original(fetcher, index)
+        finally:
+            thread.fetching = False
+        end = clock.now()
+        fields = key, task, start, end, threading.get_ident(), True, len(index), None, None, None
+        if self._worker_job:
+            thread.unsent, self._was_quick = tuple.__new__(Fetch, fields), end - start < _QUICK
+        else:
+            self.session.journal.note(tuple.__new__(Fetch, fields))
+        return batch
+
     def _fetch(self, original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
         since, thread, session = clock.now(), self.thread, self.session
         expected = (self._worker_job, -1) if self._worker_job else thread.expected
         if expected is None or thread.fetching:
             return original(fetcher, index)
         (job, task), collate = expected, fetcher.collate_fn
-        is_coarse = not (session.journal.times_samples or session.steps.reads_cpu_time)
-        if is_coarse and task > 0 and type(fetcher) is self._map_fetcher and type(index) is list:
-            try:  # the short way, for a coarse batch that the loop loads itself
-                thread.fetching = True
-                batch = original(fetcher, index)
-            finally:
-                thread.fetching = False
-            where = (job.pass_key, task, since, clock.now(), threading.get_ident())
-            session.journal.note(tuple.__new__(Fetch, (*where, True, len(index), None, None, None)))
-            return batch
+        if not session.journal.times_samples and type(fetcher) is self._map_fetcher:
+            is_quick = self._was_quick if self._worker_job else not session.steps.reads_cpu_time
+            if is_quick and task and type(index) is list and fetcher.auto_collation:
+                return self._fetch_coarsely(original, fetcher, index, job.pass_key, task)
         batch, made_batch, collated = None, False, None
 
         def timed_collate(samples: Any) -> Any:
@@ -137,7 +152,7 @@ class Fetching(Probe):
                 where = (job.pass_key, task, start, end, threading.get_ident())
                 fetch = Fetch(*where, made_batch, samples, tensors, size, spent)
                 if self._worker_job:
-                    thread.unsent = fetch
+                    thread.unsent, self._was_quick = fetch, end - start < _QUICK
                 else:
                     session.journal.note(fetch)
             except Exception as error:
