@@ -1,11 +1,13 @@
 """What following lines costs a worker is counted as ours, and not as the user's loading."""
 
 import sys
+import time
 
 import pytest
 from torch.utils.data import DataLoader
 
 import timepatch
+from timepatch._capture.memory.gauges import HostGauge
 
 
 class HotLoop:
@@ -24,3 +26,22 @@ def test_sitting_through_a_hot_loop_is_charged_to_the_batch_in_which_it_happened
     ours = recorder._recording().batches["overhead"].to_numpy(float)
     assert ours[:2].min() > 0.002  # 100,000 events, at no less than 20 ns
     assert ours[:2].min() > 5 * ours[2:].min()
+
+
+class Waits(HotLoop):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return index
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="lines need Python 3.11")
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit the slow gauge")
+def test_a_reading_that_lost_its_core_is_not_counted_as_our_computing(monkeypatch):
+    """That time is in the batch's queueing already, and would be taken off twice."""
+    level = HostGauge.level
+    monkeypatch.setattr(HostGauge, "level", lambda self: time.sleep(0.03) or level(self))
+    loader = DataLoader(Waits(), num_workers=1, multiprocessing_context="fork")
+    with timepatch.profile(loader) as recorder:
+        list(loader)
+    first = recorder._recording().batches.iloc[0]
+    assert first["fetch_time"] > 0.03 > first["overhead"]

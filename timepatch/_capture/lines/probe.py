@@ -119,7 +119,7 @@ class Lines(Probe):
         thread = get_ident()
         if not self.session.steps.detailed or thread in self._loading or self._tracers is None:
             return load(*args, **kwargs)
-        began, spent_before = clock.now(), 0
+        began, meter = clock.now(), self._memory.meter
         try:
             self._loading.add(thread)
             with contained("time lines"):
@@ -128,15 +128,17 @@ class Lines(Probe):
                 self._read_memory_in_worker(thread)
                 self.session.overhead += clock.now() - since
                 self._tracers.next_step(callers=1) if self._room > 0 else self.stop()
-            began, spent_before = clock.now(), self.session.overhead
+            began, meter.computed = clock.now(), 0
             return load(*args, **kwargs)
         finally:
             self._loading.discard(thread)
             with contained("time lines"):
+                # A batch's queueing is measured apart, so only what we computed in it counts.
+                clocked = self.session.overhead
                 self._tracers.pause()
+                spent = self.session.overhead - clocked + meter.computed
                 # A reading belongs to the batch that was loading at its time.
-                spent, during = self.session.overhead - spent_before, (began + clock.now()) // 2
-                self.session.write_reading("overhead", spent, during)
+                self.session.write_reading("overhead", spent, (began + clock.now()) // 2)
 
 
 @functools.cache

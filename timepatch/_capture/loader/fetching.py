@@ -157,8 +157,7 @@ class Fetching(Probe):
                     session.journal.note(fetch)
             except Exception as error:
                 warn_of_fault("record a batch", error)
-            if not self._worker_job:  # a worker counts only what lies inside the fetch
-                session.overhead += start - since + session.cost_of_entry + clock.now() - end
+            session.overhead += start - since + session.cost_of_entry + clock.now() - end
 
 
 def _samples(job: Job, fetcher: Any, index: Any, collated: int | None, batch: Any) -> int | None:

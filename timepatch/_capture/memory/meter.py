@@ -32,6 +32,7 @@ _WORTH_POLLING = 24 * PAGE  # as many faults fill 50 MB of huge pages
 _SLOW_ENOUGH_TO_POLL = 3_000_000  # nanoseconds
 _MOST_TRIES = 4  # at polling one line
 _ALIKE = 2  # runs whose page faults are within this factor are taken to have the same peak
+_LOST_ITS_CORE = 1_000_000  # nanoseconds; a reading takes a tenth of this, even with cold caches
 
 
 class Clocked(Protocol):
@@ -72,6 +73,7 @@ class Meter:
         self.line, self.since, self.due = NO_LINE, 0, _NEVER
         self.in_doubt: set[int] = set()
         self.rises = bytearray()
+        self.computed = 0  # nanoseconds in readings, without those that queued for a core
         self.on_device = 0  # when it was last read
         # Told of a large rise: the line, its frame if known, the bytes, and when it peaked.
         self.on_large: Callable[[int, FrameType | None, int, int | None], None] | None = None
@@ -123,6 +125,7 @@ class Meter:
         self.due = 0 if self.is_thorough or self._poll else end + self._gap
         self._thorough_cost += (end - now) * self.is_thorough
         self._clocked.overhead += end - now
+        self.computed += end - now if end - now < _LOST_ITS_CORE else 0
 
     def end_step(self) -> tuple[int | None, int | None, int | None, int | None]:
         """Memory and the step's peak, on the host and on the device. The caller clocks this."""
