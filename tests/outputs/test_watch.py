@@ -110,6 +110,13 @@ def test_it_follows_a_folder_that_comes_grows_restarts_and_goes(tmp_path, fake, 
     assert watcher.look().state == "absent"
 
 
+def test_the_latest_pace_is_right_where_workers_deliver_in_rounds():
+    history, numbers = History(), np.arange(400)
+    durations = np.where(numbers % 4, 0.01, 0.37)
+    history.add(pd.DataFrame({"step": numbers, "duration": durations, "mode": None, "memory": 1}))
+    assert history.latest_step_time() == pytest.approx(0.1)
+
+
 def test_the_history_of_a_million_steps_is_small_and_shows_a_jump():
     history, numbers = History(), np.arange(1_000_000)
     durations = np.where(numbers < 412_000, 0.010, 0.013)

@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 
 from timepatch._analysis.jumps import jump_among
-from timepatch._tables.arrays import Floats, Integers, median
+from timepatch._tables.arrays import Floats, Integers, ratio
 
 _BUCKETS = 1024
-_LATEST = 7  # buckets that tell the present pace
+# Starved workers make one long step and several short ones, so a pace needs many steps.
+_LATEST = 48
+_POINTS = (_BUCKETS, _BUCKETS // 8)  # among which a jump is looked for
 _MEMORY = ("memory", "device_memory")
 
 
@@ -49,8 +51,10 @@ class History:
         return np.asarray(time / np.where(count > 0, count, np.nan), np.float64)
 
     def latest_step_time(self) -> float:
-        means = self.step_time()
-        return median(means[~np.isnan(means)][-_LATEST:])
+        row = int(not self._count[0].any())
+        counts = self._count[row][::-1]
+        enough = int(np.searchsorted(np.cumsum(counts), _LATEST)) + 1
+        return ratio(float(self._time[row][::-1][:enough].sum()), float(counts[:enough].sum()))
 
     def memory(self, name: str, points: int) -> Floats:
         """Likewise, the most in each stretch."""
@@ -58,10 +62,12 @@ class History:
 
     def jump(self) -> int | None:
         """About the step since which steps have been slower, if there is one."""
-        means = self.step_time()
-        known = np.flatnonzero(~np.isnan(means))
-        cut = jump_among(means[known])
-        return None if cut is None else int(known[cut]) * self.bucket
+        for points in _POINTS:
+            means = self.step_time(points)
+            known = np.flatnonzero(~np.isnan(means))
+            if (cut := jump_among(means[known])) is not None:
+                return int(self._starts(points)[known[cut]]) * self.bucket
+        return None
 
     def _starts(self, points: int) -> Integers:
         used = -(-self.steps // self.bucket)
