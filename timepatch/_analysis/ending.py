@@ -9,6 +9,7 @@ import numpy as np
 
 from timepatch._analysis.recorded import environment_of
 from timepatch._analysis.units import count, listed, percent, seconds, size
+from timepatch._analysis.wording import file_name
 from timepatch._tables.arrays import Table, mean
 from timepatch._tables.schema import Recording
 
@@ -41,10 +42,10 @@ def abrupt_end(recording: Recording) -> str | None:
         who = f"Rank{'s' * (len(ended) > 1)} {listed(ended)}"
     if facts.get("seconds") is None:
         return f"{who} ended abruptly, before anything had been written."
-    when = (
-        f"after step {steps['step'][-1]:,.0f}" if len(steps) else "before its first step was over"
-    )
-    if len(steps) and (place := _place_in_epoch(recording, rank, steps["step"][-1])):
+    last = (facts.get("steps") or 0) - 1
+    when = f"after step {last:,}" if last >= 0 else "before its first step was over"
+    has_last = len(steps) > 0 and steps["step"][-1] == last
+    if has_last and (place := _place_in_epoch(recording, rank, last)):
         when += f" ({place})"
     sentences = [f"{who} ended abruptly {when}, {seconds(facts['seconds'])} in"]
     memory = facts.get("memory") or _last(steps, "memory")
@@ -57,12 +58,12 @@ def abrupt_end(recording: Recording) -> str | None:
             sentences[0] += f", of the {limits.get('host_source')}'s {size(limits['host'])}"
     if on_device := _last(steps, "device_memory"):
         sentences[0] += f", and {size(on_device)} on the accelerator"
-    if len(steps):
+    if has_last:
         quiet = facts["seconds"] - steps["start"][-1] - steps["duration"][-1]
         if quiet > max(_STUCK * mean(steps["duration"]), 1.0):
             sentences.append(f"No step had ended for {seconds(quiet)}")
     if facts.get("whereabouts"):
-        sentences.append(f"It was last seen at {facts['whereabouts']}")
+        sentences.append(f"It was last seen at {file_name(facts['whereabouts'])}")
     return " ".join(f"{sentence}." for sentence in sentences)
 
 

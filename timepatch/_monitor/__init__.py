@@ -22,7 +22,7 @@ from timepatch._probes import PROBES
 from timepatch._profile import profile_targets
 from timepatch._recorder import Recorder
 from timepatch._storage.folder import read_rank
-from timepatch._storage.paths import GivenPath
+from timepatch._storage.paths import GivenPath, shown
 
 if TYPE_CHECKING:
     from timepatch._tables.schema import Recording
@@ -125,8 +125,10 @@ class MonitorRecorder(Recorder):
         if self._session.stopped:  # by a window of `profile`, which was given this recorder
             self.stop()
         self._feeder.flush()
-        rank = read_rank(self._feeder.directory)
-        recording = read_run([rank])
+        directory = self._feeder.directory
+        if not directory.exists():
+            raise FileNotFoundError(f"this recorder's timings were in {shown(directory)}, now gone")
+        recording = read_run([read_rank(directory)])
         if recording.environment["monitor"].get("is_complete"):
             self._cached = recording
         return recording

@@ -94,6 +94,7 @@ def _read_rank(rank: Rank, last_steps: int | None, other_runs: Sequence[str]) ->
         environment["monitor"] = environment.get("monitor", {}) | {
             "state": rank.state,
             "damaged": damaged,
+            "steps": index["steps"],
             "missing_steps": 0 if last_steps else index["steps"] - steps.filled,
             "stepless_share": shares.stepless,
             "other_runs": list(other_runs),

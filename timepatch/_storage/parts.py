@@ -16,7 +16,7 @@ from timepatch._storage import layout
 from timepatch._storage.atomic import replacing
 from timepatch._storage.reader import check_table
 from timepatch._tables.arrays import Flags, Floats
-from timepatch._tables.schema import CALLS, SECONDS, TABLES, TEXT
+from timepatch._tables.schema import CALLS, TABLES, TEXT
 
 # By name. A table with no rows is left out, and so is a column with nothing in it.
 Part = dict[str, pa.Table]
@@ -74,22 +74,25 @@ def with_column(table: pa.Table, name: str, values: Any, dtype: str) -> pa.Table
 def write_part(path: Path, part: Part) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, table in part.items():
-            types = {column: SCHEMAS[name][column] for column in table.column_names}
-            encodings = {
-                column: "BYTE_STREAM_SPLIT" if dtype == SECONDS else "DELTA_BINARY_PACKED"
-                for column, dtype in types.items()
-                if dtype == SECONDS or layout.ARROW_TYPES[dtype] == pa.int64()
-            }
+            encodings = {column: _encoding(table[column]) for column in table.column_names}
+            texts = [column for column in table.column_names if SCHEMAS[name][column] == TEXT]
             content = pa.BufferOutputStream()
             pq.write_table(
                 table,
                 content,
                 compression="zstd",
-                use_dictionary=[column for column, dtype in types.items() if dtype == TEXT],
-                column_encoding=encodings,
+                use_dictionary=texts,
+                column_encoding={column: how for column, how in encodings.items() if how},
                 write_statistics=False,
             )
             archive.writestr(f"{name}.parquet", content.getvalue().to_pybytes())
+
+
+def _encoding(column: pa.ChunkedArray) -> str | None:
+    if column.type == pa.int64():
+        return "DELTA_BINARY_PACKED"
+    # pyarrow 16 can't read this encoding where values are missing.
+    return "BYTE_STREAM_SPLIT" if column.type == pa.float64() and not column.null_count else None
 
 
 def read_part(path: Path, wanted: Mapping[str, Collection[str]] = SCHEMAS) -> Part:

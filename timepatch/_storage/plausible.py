@@ -44,7 +44,7 @@ _ENVIRONMENT: dict[Any, Any] = {
     "padding": {str: {str: {str: _MEAN_COUNT}}},
     "monitor": {
         **dict.fromkeys(("state", "whereabouts"), str),
-        **dict.fromkeys(("memory", "missing_steps"), _COUNT),
+        **dict.fromkeys(("memory", "steps", "missing_steps"), _COUNT),
         "seconds": _Number(0, MAX_SECONDS, whole=False),
         "stepless_share": _Number(0, 1, whole=False),
         **dict.fromkeys(("damaged", "other_runs"), list),

@@ -20,7 +20,7 @@ from timepatch._tables.schema import FLAG, INTEGER, SECONDS
 
 # What a rank keeps. A report on this much takes a few seconds.
 MOST_STEPS = 30_000  # with their batches and waits
-MOST_CALLS = 200_000  # of layers, samples and the like
+MOST_CALLS = 200_000  # of layers, samples and the like, with the rows of lines
 MOST_STEPLESS_CALLS = 100_000
 # Steps stay or go in stretches of this many, so that workers' rounds and short periods still show.
 STRETCH = 500
@@ -54,6 +54,7 @@ def counted(part: Part) -> Counter[str]:
         in_step = ~np.isnan(numbers(calls, "step"))
         counts["detail"] = int(np.count_nonzero(in_step & ~_is_in_every_step(calls)))
         counts["stepless"] = int(np.count_nonzero(_is_loose(calls)))
+    counts["detail"] += sum(len(part.get(name, ())) for name in ("lines", "device_stretches"))
     return counts
 
 

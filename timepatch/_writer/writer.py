@@ -132,7 +132,10 @@ class Writer:
             self._launch_on_disk = self._launch
 
     def _note(self, error: OSError) -> None:
-        self._failure = os.strerror(error.errno) if error.errno else str(error)
+        if isinstance(error, FileNotFoundError):
+            self._failure = "it has been removed"
+        else:
+            self._failure = os.strerror(error.errno) if error.errno else str(error)
 
 
 class _Figures:
