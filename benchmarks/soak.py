@@ -32,7 +32,7 @@ SLACK = 2e6  # bytes; the allocator's own drift
 COLLECT_EVERY = 20
 
 MONITORED_STEPS = 1_000_000
-WARM_UP = 0.05  # of those steps; by then the writer has imported and built everything once
+WARM_UP = 50_000  # of those steps; by then the writer has imported and built everything once
 MOST_GROWTH, MOST_DISK, MOST_REPORT_MEMORY, MOST_REPORT_SECONDS = 30e6, 200e6, 500e6, 5.0
 
 
@@ -214,8 +214,8 @@ def monitored(steps=MONITORED_STEPS, keep=None):
         whole = table[["duration", "wait", "memory"]].notna().all(axis=1).sum()
         disk = max(disk_use(folder), *(reading[3] for reading in watch.readings))
     figures = {
-        "the program's growth, MB": (watch.growth(1, WARM_UP * steps) / 1e6, MOST_GROWTH / 1e6),
-        "the writer's growth, MB": (watch.growth(2, WARM_UP * steps) / 1e6, MOST_GROWTH / 1e6),
+        "the program's growth, MB": (watch.growth(1, WARM_UP) / 1e6, MOST_GROWTH / 1e6),
+        "the writer's growth, MB": (watch.growth(2, WARM_UP) / 1e6, MOST_GROWTH / 1e6),
         "disk at its fullest, MB": (disk / 1e6, MOST_DISK / 1e6),
         "the report's seconds": (took, MOST_REPORT_SECONDS),
         "the report's memory, MB": (peak / 1e6, MOST_REPORT_MEMORY / 1e6),
