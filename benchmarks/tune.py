@@ -96,6 +96,7 @@ def _grid(workers, kernels=(None, "fused"), threads=(1, CORES)):
 
 def _jobs():
     persistent = {"persistent_workers": True}
+    wide_step = Job(Samples(8), 1024, {}, {}).step_time({}, 0.5)  # for a loader just as slow
     return {
         "I/O-bound": Job(Samples(24, wait=0.025), 64, {}, _grid((0, 2, 4, 8), threads=[1])),
         "CPU-bound loading": Job(Samples(24, work=200_000), 64, {}, _grid((0, 1, 2, 4), [None])),
@@ -107,7 +108,7 @@ def _jobs():
             _grid((0, 1, 2), threads=(1, CORES)),
         ),
         "two fixes together": Job(
-            Samples(24, wait=0.02),
+            Samples(24, wait=wide_step),
             1024,
             {"num_workers": 1, **persistent},
             _grid((1, 2, 4), threads=(1, CORES)) | {"persistent_workers": [True]},

@@ -2,10 +2,11 @@
 
 import pytest
 
-from timepatch._tune import bench, pace
+from timepatch._tune import bench
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_cut_short(monkeypatch):
-    monkeypatch.setattr(pace, "_HICCUP", 100)
+    plan = bench.Plan
+    monkeypatch.setattr(bench, "Plan", lambda *a, **named: plan(*a, **named | {"is_new": False}))
     monkeypatch.setattr(bench, "_SLACK", 100)

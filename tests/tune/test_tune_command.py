@@ -23,6 +23,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 from torch.utils.data import DataLoader
 
+import importlib.util
+assert importlib.util.find_spec("wave") and "wave" not in sys.modules
 os.environ["COSTLY"] = "1"
 sleeper = [sys.executable, "-c", "import time; time.sleep(999)"]
 helper = subprocess.Popen(sleeper, start_new_session=True)
@@ -89,21 +91,22 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
         assert all(Path(run[3]).exists() is False for run in runs(folder))
         hangs = Plan(frozenset([OptimizerKernel("foreach")]), 0.1, 2.0, bench.facts)
         assert job.run(hangs).failure == "cut short after 2.0 s"
+        # A script of few steps is stopped as it saves, in whichever way.
+        for save in (
+            "torch.save(net, 'model.pt')",
+            "open('model.pt', 'wb')",
+            "open('out.json', 'w')",
+        ):
+            (folder / "train.py").write_text(
+                SCRIPT.replace("SAVE", save).replace("sys.argv[1]", "5")
+            )
+            found = job.run(Plan(UNCHANGED, 0.1, 100, bench.facts))
+            assert (found.steps, found.met_the_end) == (5, True)
+        assert not (folder / "out.json").exists()
         assert job._can_fork == (sys.platform == "linux")
     assert len({run[0] for run in runs(folder)}) == len(runs(folder)) >= 5
     assert {run[2] for run in runs(folder)} == {"1"}  # set before torch was imported
     assert not still_running(folder)
-
-
-def test_a_script_of_few_steps_is_stopped_at_whatever_way_it_saves(folder):
-    (folder / "train.py").write_text(SCRIPT.replace("SAVE", "torch.save(net, 'model.pt')"))
-    with script_job(["train.py", "5"], is_module=False) as job:
-        bench, _ = surveyed(job)
-        assert bench._most_steps == 5
-        for save in ("open('model.pt', 'wb')", "open('results.json', 'w')"):
-            (folder / "train.py").write_text(SCRIPT.replace("SAVE", save))
-            assert job.run(Plan(UNCHANGED, 0.1, 60, bench.facts)).met_the_end
-    assert not (folder / "results.json").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

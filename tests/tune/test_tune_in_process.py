@@ -7,12 +7,14 @@ import itertools
 import os
 import random
 import signal
+import textwrap
 import threading
 import time
 
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 import torch
 from patience import nothing_is_cut_short  # noqa: F401
 from torch import nn
@@ -20,10 +22,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import timepatch
 from timepatch._time_batch.state import preserved
-from timepatch._tune import changes, in_process, internals, offers
+from timepatch._tune import changes, in_process, internals, offers, trials
 from timepatch._tune.bench import Bench
 from timepatch._tune.changes import OptimizerKernel, Workers
-from timepatch._tune.plan import UNCHANGED, Plan
+from timepatch._tune.plan import UNCHANGED, Facts, LoaderInfo, Plan
 
 FUSED = OptimizerKernel("fused")
 
@@ -176,11 +178,11 @@ def test_it_finds_workers_for_a_slow_loader_and_training_goes_on_as_if_it_had_no
     monkeypatch.setattr(offers, "_USUAL_WORKERS", (0, 2))  # a busy machine is slow to fork
     parts = trained_once(model)
     before = everything(model, loader, parts["optimizer"])
-    trials = timepatch.tune(model, loader, **parts, seconds=12)
+    found = timepatch.tune(model, loader, **parts, seconds=12)
     assert everything(model, loader, parts["optimizer"]) == before
-    rows = trials.to_dataframe()
+    rows = found.to_dataframe()
     assert rows[rows["change"].str.startswith("num_workers")]["speedup"].max() > 1
-    assert "Sequential.0" in set(trials.baseline.layers()["name"])
+    assert "Sequential.0" in set(found.baseline.layers()["name"])
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
@@ -254,3 +256,20 @@ def test_what_was_compiled_in_a_trial_is_forgotten_and_the_users_own_is_kept():
 def test_bad_input(arguments, error, said):
     with pytest.raises(error, match=said):
         timepatch.tune(**{"model": convnet(), "loader": [torch.randn(2, 3, 8, 8)], **arguments})
+
+
+def test_the_lines_work_when_pasted():
+    made = {Workers(1), changes.Prefetch(4), changes.PersistentWorkers(), changes.WorkerThreads()}
+    made |= {FUSED, changes.ChannelsLast(), changes.Threads(1), changes.AnomalyOff()}
+    facts = Facts(loader=LoaderInfo((), 0), models=("net",), optimizer="torch.optim.AdamW")
+    lines = textwrap.dedent(trials._to_paste(frozenset(made), facts))
+    lines = lines.replace("DataLoader(...", "loader = DataLoader(data, 4")
+    lines = lines.replace("torch.optim.AdamW(...", "optimizer = torch.optim.AdamW(net.parameters()")
+    names = {"torch": torch, "DataLoader": DataLoader, "net": convnet(), "data": Images()}
+    exec(lines, names)
+    loader, net, optimizer = names["loader"], names["net"], names["optimizer"]
+    assert (loader.num_workers, loader.prefetch_factor, loader.persistent_workers) == (1, 4, True)
+    with threadpoolctl.threadpool_limits(None):  # which puts the pools back
+        loader.worker_init_fn(0)
+    assert optimizer.defaults["fused"]
+    assert net[0].weight.is_contiguous(memory_format=torch.channels_last)

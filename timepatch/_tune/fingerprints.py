@@ -26,7 +26,7 @@ class Fingerprinter:
         self.taken = Fingerprint()
         self._scene, self._step = scene, 0
         self._weights = np.empty(0)
-        self._before_forward: int | None = None
+        self._before_forward = self._after_step = tuple[int, ...]()  # states of the generators
 
     def batch(self, batch: Any) -> None:
         checksum = 0
@@ -62,16 +62,25 @@ class Fingerprinter:
             self.taken.exact += map(_checksum, parameters)
         if self._step == _COMPARED_STEP and len(weights) == len(self._weights):
             self.taken.update = (weights - self._weights).tolist()
-        self._weights, self._before_forward = weights, self._generators()
-        self.taken.generators.append(self._before_forward)
+        now = self._generators()
+        # Only whether these two are used: a library that is first imported may draw from them.
+        used = [a != b for a, b in zip(now[1:], (self._after_step or now)[1:], strict=True)]
+        self.taken.generators.append(hash((now[0], *used)))
+        self._weights, self._before_forward, self._after_step = weights, now, now
         self._step += 1
 
-    def _generators(self) -> int:
-        _, keys, position, *_ = np.random.get_state()
-        states = [torch.get_rng_state(), np.asarray(keys), [position], random.getstate()[1]]
+    def _generators(self) -> tuple[int, ...]:
+        """Checksums of torch's, NumPy's and Python's."""
+        states = [torch.get_rng_state()]
         if torch.cuda.is_initialized():
             states.append(torch.cuda.get_rng_state())
-        return zlib.crc32(b"".join(np.asarray(state).tobytes() for state in states))
+        _, keys, position, *_ = np.random.get_state()
+        groups = (
+            torch.cat(states).numpy(),
+            np.append(keys, position),
+            np.array(random.getstate()[1]),
+        )
+        return tuple(zlib.crc32(group.tobytes()) for group in groups)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

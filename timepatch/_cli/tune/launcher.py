@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class ImportLog:
         self._is_library: dict[str, bool] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if "_find_spec" in callers and next(callers, "") != "_find_and_load_unlocked":
+            return  # someone only asks whether it is installed
         package = name.partition(".")[0]
         if package not in self._is_library:  # the user's own modules must run afresh
             spec = importlib.machinery.PathFinder.find_spec(package)
