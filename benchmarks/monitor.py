@@ -3,7 +3,8 @@
 python benchmarks/monitor.py [--runs N] [PART ...]
 
 Each monitored turn writes to a real folder. Starting and stopping are left out, as a long run
-hardly feels them.
+hardly feels them. A turn is too short for a write at the default `every`, though its rows reach the
+writer, so the toy MLP is also run with 75 times as many writes.
 """
 
 import collections
@@ -22,7 +23,7 @@ from torch.utils.data import DataLoader
 import timepatch
 from timepatch._analysis.diagnosis import diagnose
 
-TURN, EVERY, ROUNDS = 0.8, 0.8, 4  # seconds that a turn is timed for, and between two writes
+TURN, ROUNDS = 1.0, 3  # seconds that a turn is timed for, and turns for each contender
 WARM_UP = 40  # steps; the first few are all detailed
 
 
@@ -42,36 +43,40 @@ def run_for(step, seconds):
 
 
 @contextlib.contextmanager
-def monitored(targets):
+def monitored(targets, **options):
     with tempfile.TemporaryDirectory() as folder:
-        with timepatch.monitor(folder, *targets, every=EVERY) as recorder:
+        with timepatch.monitor(folder, *targets, **options) as recorder:
+            assert recorder.environment  # which waits until the writer has started
             yield recorder
         recorder.steps()  # it keeps what it has read once the folder is gone
 
 
-def cost_of(label, make_step, targets, names, most):
+def cost_of(label, make_step, targets, names, most, *, also_writing_often=False):
     """Fails unless the report has all these names: timing nothing would be very cheap."""
     detailed = []
 
-    def turn(recorder=None):
+    def turn():
         step = make_step()
         for _ in range(WARM_UP):
             step()
-        if recorder is not None:
-            assert recorder.environment  # which waits until the writer has started
         return run_for(step, TURN)
 
-    def monitored_turn():
-        with monitored(targets) as recorder:
-            took = turn(recorder)
+    def monitored_turn(**options):
+        with monitored(targets, **options) as recorder:
+            took = turn()
         assert names <= set(recorder.summary()["name"])
-        detailed.append(recorder.steps()["detailed"][WARM_UP:].mean())
+        detailed.append(100 * recorder.steps()["detailed"][WARM_UP:].mean())
         return took
 
-    results = take_turns({"untimed": turn, "monitored": monitored_turn}, ROUNDS)
+    contenders = {"untimed": turn, "monitored": monitored_turn}
+    if also_writing_often:
+        contenders["often"] = lambda: monitored_turn(every=TURN / 2)
+    results = take_turns(contenders, ROUNDS)
     show(f"{label}: untimed", (min(results["untimed"]) * 1e6, " us"))
-    show(f"{label}: detailed steps", (100 * sum(detailed) / ROUNDS, "%"))
+    show(f"{label}: detailed steps", (sum(detailed) / len(detailed), "%"))
     show(f"{label}: monitored / untimed", ratio(results, "monitored", "untimed"), most)
+    if also_writing_often:
+        show(f"{label}: the same, with every={TURN / 2}", ratio(results, "often", "untimed"))
 
 
 def toy_step(model, optimizer, loss_fn):
@@ -89,7 +94,7 @@ def cost():
     """A monitored step against an untimed one"""
     parts = toy_job()[1]
     layers = {f"Sequential.{number}" for number in range(60)}
-    cost_of("toy MLP", lambda: toy_step(*parts), parts, layers, 1.03)
+    cost_of("toy MLP", lambda: toy_step(*parts), parts, layers, 1.03, also_writing_often=True)
     for label, workers in (("cheap samples", 0), ("the same in a worker", 1)):
         model = nn.Linear(1, 1)
         loader = DataLoader(Samples(length=2000 * 10**6), 2000, num_workers=workers)
@@ -139,7 +144,8 @@ def shares():
         ("toy MLP", lambda: toy_step(*toy), toy),
         ("unlike layers and transforms", lambda: steps_over(loader, model), (model, loader)),
     ):
-        with timepatch.profile(*targets) as whole:
+        # Following lines at every step would add to the shares of calls that have them.
+        with timepatch.profile(*targets, lines=False) as whole:
             run_for(make_step(), TURN)
         with monitored(targets) as partial:
             run_for(make_step(), 3 * TURN)

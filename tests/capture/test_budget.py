@@ -255,7 +255,7 @@ def test_switching_detail_compiles_nothing_again(every_fifth):
     assert 10 < len(steps_with(recorder, "Scale")) < 30
 
 
-def test_what_first_runs_in_a_coarse_step_is_seen_in_detail():
+def test_what_first_runs_in_a_coarse_step_is_seen_in_detail(fake):
     class Critic(nn.Sequential):
         pass
 

@@ -20,6 +20,7 @@ _MOST_DEBT = 64  # detailed steps; a program that makes a new model at every ste
 _SLOW, _RECENT, _LONG = 1.2, 1 / 8, 1 / 128
 _CHANCE_WHEN_SLOW = 0.5  # not all, since the others show what detail adds
 _MOST_COUNTED = 2  # times the long mean, so that one stall is not taken for a slowdown
+_MOST_EARNING = 8  # times the step before, or the long mean
 _STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
 _STALLS_KEPT = 6  # of each length
 _FOR_A_STALL = 0.25  # of its length may be owed, so that the longest are seen first
@@ -43,8 +44,10 @@ class Schedule:
         self._claimed: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self._lengths: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self.cost = 1.0  # of a detailed step
-        self._recent = self._long = self._mean = 0.0  # of a step; only the last counts stalls whole
-        self._savings = 0.0
+        self._recent = self._long = self._mean = (
+            0.0  # of a step; only the last counts most of a stall
+        )
+        self._savings = self._last = 0.0
         self._stalls: dict[int, list[int]] = {}  # their steps, by the logarithm of their length
 
     def is_chosen(self, step: int) -> bool:
@@ -95,7 +98,7 @@ class Schedule:
         cost, length = statistics.median_low(self._claimed), statistics.median_low(self._lengths)
         if self.step <= FIRST_STEPS:
             self._recent = self._long = self._mean = max(length - cost, length / 10)
-            self._savings = _MOST_SAVED * cost / 2
+            self._savings = _MOST_SAVED * cost / 4
         elif cost > _SHOWS_IN_A_STEP * length:
             cost = min(max(length - self._recent, cost), _MOST_UNCLAIMED * cost)
         self.cost = max(cost, 1.0)
@@ -105,7 +108,9 @@ class Schedule:
         counted, weight = min(took, _MOST_COUNTED * self._long), 1 - (1 - _LONG) ** steps
         self._recent += (1 - (1 - _RECENT) ** steps) * (counted - self._recent)
         self._long += weight * (counted - self._long)
-        self._mean += weight * (took - self._mean)
+        # A lone pause, as for a checkpoint, would buy a run of detailed steps just after it.
+        self._mean += weight * (min(took, _MOST_EARNING * max(self._last, self._long)) - self._mean)
+        self._last = took if steps else self._last
         if self._savings < _MOST_SAVED * self.cost:
             self._savings += _SAVED * self._budget * took * steps
         # Unless every step can be paid for, up to half is left for savings and the other steps.

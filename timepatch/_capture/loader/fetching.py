@@ -47,7 +47,7 @@ class Fetching(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._worker_job: Job | None = None
-        self._map_fetcher: type | None = None
+        self._map_fetcher: Any = None
         self._was_quick = False  # a worker's last batch
         self.thread = _Thread()
 

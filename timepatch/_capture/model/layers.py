@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from timepatch._capture import torch_internals
 from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.methods.wrappers import Receivers
+from timepatch._capture.model.coarse_calls import run_coarsely
 from timepatch._capture.model.module_call import ModuleCallPatch
 from timepatch._capture.model.ownership import LONGEST_TAPE, NO_OWNER, WORD_BITS, Ownership
 from timepatch._capture.probe import Probe, Starts
@@ -27,7 +28,6 @@ from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
 from timepatch._capture.tensors import host_device, tensors_in
 from timepatch._capture.torch_internals import (
-    graph_task,
     is_compiled,
     is_compiling,
     is_control_flow,
@@ -38,7 +38,7 @@ from timepatch._patching.identity import IdentityMap, reference
 from timepatch._patching.patches import Patch, unpatched
 from timepatch._patching.recursion import counting_depth
 from timepatch._recording import clock
-from timepatch._recording.rows import DEVICE_SHIFT, LAYER, NO_KEY, RECOMPUTING, StepRule, pack
+from timepatch._recording.rows import DEVICE_SHIFT, LAYER, RECOMPUTING, StepRule
 
 if TYPE_CHECKING:
     from timepatch._capture.memory.layers import LayerMemory
@@ -115,7 +115,7 @@ class Layers(Probe):
         self._first_model: int | None = None
         # The head of each outermost call's latest row, by site and by whether gradients were on.
         # None if it had marks on a device, which a coarse step then makes too.
-        self._heads: dict[tuple[int, bool], int | None] = {}
+        self.heads: dict[tuple[int, bool], int | None] = {}
         self._originals: IdentityMap[Callable[[], Any]] = IdentityMap()
         self.next_key = itertools.count().__next__
         self.memory: LayerMemory | None = None  # while that probe is on
@@ -256,10 +256,10 @@ class Layers(Probe):
                 warn_of_fault("time a layer", error)
             if not steps.detailed:
                 kind = layer.site, torch.is_grad_enabled()
-                head = None if recomputing else self._heads.get(kind)
+                head = None if recomputing else self.heads.get(kind)
                 if recomputing or head is not None:
-                    return self._run_coarsely(inside, layer, head, function, args, kwargs)
-                skips = kind in self._heads  # or else its layers might never be seen
+                    return run_coarsely(self, inside, layer, head, function, args, kwargs)
+                skips = kind in self.heads  # or else its layers might never be seen
         key, tape = self.next_key(), inside.tape
         outer = inside.owner, inside.stage, inside.word, inside.flags, inside.simple, inside.muted
         outer_device = inside.device
@@ -292,54 +292,6 @@ class Layers(Probe):
                 self.ownership.label(tape, made, (args, kwargs), result)
         return result
 
-    def call_coarsely(
-        self, inside: Running, layer: Layer, module: Any, args: Any, kwargs: Any, slow: Function
-    ) -> Any:
-        """What `run` does in a coarse step, spelt out for a model in training and its loss."""
-        session, (site, stage, _) = self.session, layer
-        steps, head = session.steps, self._heads.get((site, True))
-        modes, is_model = steps.modes, stage == "forward"
-        if head is None or modes is None or modes.inference or inside.stage:
-            return slow(module, *args, **kwargs)
-        if not (torch.is_grad_enabled() and module.training) or graph_task() != -1:
-            return slow(module, *args, **kwargs)
-        if is_compiling() or steps.window or (is_model and (kwargs or session.thread.loading)):
-            return slow(module, *args, **kwargs)
-        if is_model:
-            if steps.rule is StepRule.MODEL and not steps.loader_trains:  # it may end a step
-                return slow(module, *args, **kwargs)
-            steps.computed += 1
-            modes.forward(site, module, args)
-        start = clock.now()
-        try:
-            inside.skipping = True
-            return module._call_impl(*args, **kwargs)
-        except BaseException as error:
-            head |= self.failure(error)
-            raise
-        finally:
-            inside.skipping = False
-            session.journal.rows.extend(pack(head, start, clock.now(), NO_KEY, inside.thread))
-
-    def _run_coarsely(
-        self, inside: Running, layer: Layer, head: int | None, call: Function, *inputs: Any
-    ) -> Any:
-        """An outermost call with nothing timed inside it. With no `head`, it gets no row."""
-        journal, start = self.session.journal, clock.now()
-        try:
-            inside.skipping = True
-            result = call(*inputs[0], **inputs[1])
-        except BaseException as error:
-            head = None if head is None else head | self.failure(error)
-            raise
-        finally:
-            inside.skipping = False
-            if head is not None:
-                journal.write(head, start, clock.now())
-        if (modes := self.session.steps.modes) and modes.inference:
-            modes.returned(layer.site, layer.stage)
-        return result
-
     def _enter(
         self, running: Running, layer: Layer, key: int, inputs: Any, since: int, recomputing: int
     ) -> Stopwatch | None:
@@ -359,7 +311,7 @@ class Layers(Probe):
             memory.enter(site, key, running, inputs)
         has_marks = self._device.enabled and on_device
         if session.steps.budget is not None and not (running.stage or recomputing):
-            self._heads[site, torch.is_grad_enabled()] = None if has_marks else site | running.flags
+            self.heads[site, torch.is_grad_enabled()] = None if has_marks else site | running.flags
         has_gradients = stage == "forward" or stage == "loss"
         running.owner = key << WORD_BITS | running.word if has_gradients else NO_OWNER
         running.stage = stage

@@ -7,6 +7,7 @@ added. Everything else goes on to `Layers.timed_module_call`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ import torch
 
 from timepatch._capture import torch_internals
 from timepatch._capture.device.timer import DeviceTimer
+from timepatch._capture.model.coarse_calls import call_coarsely
 from timepatch._capture.model.ownership import WORD_BITS
 from timepatch._patching.patches import Patch
 from timepatch._recording import clock
@@ -35,6 +37,7 @@ class _Needs:
         self.thread, self.next_key, self.now = layers.thread, layers.next_key, clock.now
         self.write, self.pack = journal.rows.extend, pack
         self.layers, self.word_bits, self.steps = layers, WORD_BITS, layers.session.steps
+        self.call_coarsely = functools.partial(call_coarsely, layers)
         self.device = layers.session.probe(DeviceTimer)
 
 
@@ -53,7 +56,7 @@ def _body(self: Any, *args: Any, **kwargs: Any) -> Any:
     site, stage, whole = layer or needs.ignored
     if not running.simple or stage != "forward" or whole or compiled is not None:
         if not needs.steps.detailed and layer is not None and compiled is None:
-            return needs.layers.call_coarsely(running, layer, self, args, kwargs, needs.slow_call)
+            return needs.call_coarsely(running, layer, self, args, kwargs, needs.slow_call)
         return needs.slow_call(self, *args, **kwargs)
     tape, number, now = running.tape, running.numbering, needs.now
     first_node, begun = number(), None
