@@ -9,7 +9,7 @@ import statistics
 
 # A new loop or model is timed in detail for this many steps, which outlasts any warm-up.
 FIRST_STEPS = 8
-_COSTS_KEPT = 5  # the median of these forgets a first step, and one that lost its core
+_COSTS_KEPT = 5  # a low one of these counts: a first step, or one that lost its core, costs more
 # Claimed costs leave out that the code of a lone detailed step is cold. Where they are this share
 # of a step, the step's own length shows the rest through the noise, up to this many times as much.
 _SHOWS_IN_A_STEP, _MOST_UNCLAIMED = 0.05, 3
@@ -95,7 +95,8 @@ class Schedule:
     def _learn_cost(self, took: int, claimed: float) -> None:
         self._claimed.append(claimed)
         self._lengths.append(took)
-        cost, length = statistics.median_low(self._claimed), statistics.median_low(self._lengths)
+        cost = sorted(self._claimed)[len(self._claimed) // 4]
+        length = statistics.median_low(self._lengths)
         if self.step <= FIRST_STEPS:
             self._recent = self._long = self._mean = max(length - cost, length / 10)
             self._savings = _MOST_SAVED * cost / 4
