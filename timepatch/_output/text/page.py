@@ -145,7 +145,7 @@ def _grid(grid: Grid, bars: bool, width: int) -> Table:
         table.add_column(justify="right", no_wrap=True, overflow="crop")
     bars = bars and any(row.share for row in grid.rows)
     if bars:
-        table.add_column(width=_BAR, no_wrap=True, overflow="crop", style="cyan")
+        table.add_column(width=_BAR + _GAP, no_wrap=True, overflow="crop", style="cyan")
     figures = [[*row.cells, *[""] * (columns - len(row.cells))] for row in grid.rows]
     room = width - bars * (_BAR + _GAP)
     room -= sum(_GAP + max(map(len, column)) for column in zip(*figures, strict=True))
