@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from timepatch._analysis.detail import recorded_in_detail
 from timepatch._analysis.loops import Loop
 from timepatch._tables.arrays import Flags, Floats, median, ratio
 
@@ -48,7 +49,9 @@ class OwnCost:
     def _usual(self, of_steps: Floats) -> float:
         """A median, since the first steps cost us far more, and a step's cost is noted late."""
         loop = self._loop
-        share_detailed = loop.per_step(loop.detailed.astype(np.float64))
+        # `loop.detailed` also leaves out steps that paid for detail which was dropped later.
+        paid = recorded_in_detail(loop.recording, loop.steps)
+        share_detailed = loop.per_step(paid.astype(np.float64))
         return float(np.nan_to_num(median(of_steps[loop.steady & loop.detailed]))) * share_detailed
 
 
