@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import timepatch
 from timepatch._capture.session import sessions
 from timepatch._monitor import feeder
 from timepatch._storage import folder
+from timepatch._writer.inbox import Inbox
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits another process")
 
@@ -171,6 +173,20 @@ def test_a_hung_disk_holds_up_no_step_and_takes_bounded_memory(tmp_path, monkeyp
         len(taken) - len(steps), abs=1
     )
     assert "Missing from the folder" in words(run)
+
+
+def test_what_the_writer_is_behind_with_waits_in_order_and_not_in_memory():
+    inbox, size = Inbox(), 1 << 20
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            for number in range(30):
+                inbox.put(bytes([number]) * size)
+            assert all(inbox.get(0) == bytes([number]) * size for number in range(30))
+        assert tracemalloc.get_traced_memory()[1] < 8 * size
+    finally:
+        tracemalloc.stop()
+    assert inbox.get(0) is None
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ _LONGEST_TICK, _SHORTEST_TICK = 0.5, 0.02  # seconds between updates, which is w
 _MOST_BACKLOG = (
     32 << 20
 )  # bytes that may wait for a writer whose disk hangs; later rows are dropped
-_PATIENCE = 60.0  # seconds that `stop()` or a question waits for the writer
+_PATIENCE = 60.0  # seconds that `stop()` or a question waits for a word from the writer
 _SENDERS_KEPT = 256  # processes whose lasting notes are kept while rows are dropped
 _runs = itertools.count()
 
@@ -218,11 +218,10 @@ class Feeder(Probe):
 
     def _await(self, request: int) -> None:
         with self._answered:
-            is_written = self._answered.wait_for(
-                lambda: self._last_answer >= request or self._is_writer_gone, _PATIENCE
-            )
-        if not is_written:
-            self._warn(f"the disk has not answered for {_PATIENCE:.0f} s")
+            while self._last_answer < request and not self._is_writer_gone:
+                if not self._answered.wait(_PATIENCE):
+                    self._warn(f"the disk has not answered for {_PATIENCE:.0f} s")
+                    return
 
     def _on_reply(self, reply: Reply | None) -> None:
         if reply is not None and reply.failure is not None:

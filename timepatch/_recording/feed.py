@@ -62,7 +62,7 @@ class Update(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The writer has tried to write."""
+    """The writer has tried to write, or has got a part further."""
 
     request: int
     figures: dict[str, float] | None  # of the steps since the last reply

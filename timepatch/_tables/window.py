@@ -44,8 +44,8 @@ class Built(NamedTuple):
 class Window:
     """The raw rows of one process and its workers that are not sealed yet."""
 
-    def __init__(self, pid: int, start: int, is_alive: Callable[[int], bool]) -> None:
-        self._pid, self._start, self._is_alive = pid, start, is_alive
+    def __init__(self, pid: int, start: int, may_send_more: Callable[[int], bool]) -> None:
+        self._pid, self._start, self._may_send_more = pid, start, may_send_more
         self._blocks: list[tuple[float, Block]] = []  # each with the time by which it had ended
         self._device_times = bytearray()
         self._description: Description | None = None
@@ -258,7 +258,7 @@ class Window:
                 some = list(run)
                 kept += some if is_needed else [(-np.inf, lasting([block for _, block in some]))]
             is_spent = sender[0] != self._pid and len(kept) == 1 and kept[0][0] == -np.inf
-            if is_spent and not self._is_alive(sender[0]):
+            if is_spent and not self._may_send_more(sender[0]):
                 gone.add(sender)
                 if sender in self._gone:  # only now, since its last block may have been on its way
                     continue

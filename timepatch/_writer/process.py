@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
@@ -20,10 +19,10 @@ import psutil
 
 from timepatch._recording.feed import Opening, Reply, Update, receive, send
 from timepatch._storage import folder
+from timepatch._writer.inbox import Inbox
 
 _NICENESS = 5  # training comes first, but a busy machine must not starve the writer
 _LOOK_EVERY = 0.1  # seconds, at the program's memory
-_MOST_WAITING = 2 << 20  # bytes of updates; any more wait in the program, which can drop them
 _LAST_WORDS = 1.0  # seconds for which a dead program's pipe is read, if a child holds it open
 
 
@@ -32,34 +31,29 @@ class Program:
 
     def __init__(self, opening: Opening, pipe: IO[bytes]) -> None:
         self._directory, self._process = Path(opening.directory), psutil.Process(opening.pid)
-        self._messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._received = self._taken = 0  # bytes
+        self._inbox = Inbox()
         self._received_at = time.monotonic()
         self._is_listening = True
         self.memory: int | None = None  # when it was last seen alive
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
         threading.Thread(target=self._look, daemon=True).start()
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has sent updates that are yet to be read."""
+        return self._inbox.waiting > 0
+
     def next_update(self, timeout: float | None) -> Update | None:
         """None after the timeout. Raises EOFError once the program has died."""
-        try:
-            message = self._messages.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if message is None:
-            raise EOFError
-        self._taken += len(message)
-        update: Update = pickle.loads(message)  # from our own pipe, never from a file
+        message = self._inbox.get(timeout)
+        # It came through our own pipe, and never from the folder.
+        update: Update | None = None if message is None else pickle.loads(message)
         return update
 
     def _listen(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                message = receive(pipe)
-                self._received += len(message)
-                self._messages.put(message)
-                while self._received - self._taken > _MOST_WAITING:
-                    time.sleep(_LOOK_EVERY / 10)
+                self._inbox.put(receive(pipe))
                 self._received_at = time.monotonic()
         self._is_listening = False
 
@@ -76,11 +70,10 @@ class Program:
                 time.sleep(_LOOK_EVERY)
         died = time.monotonic()
         while self._is_listening and (
-            self._received > self._taken
-            or time.monotonic() < max(died, self._received_at) + _LAST_WORDS
+            self.is_ahead or time.monotonic() < max(died, self._received_at) + _LAST_WORDS
         ):
             time.sleep(_LOOK_EVERY / 10)
-        self._messages.put(None)
+        self._inbox.close()
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ class Writer:
     def __init__(self, opening: Opening, program: Program, reply: Callable[[Reply], None]) -> None:
         self._opening, self._program, self._reply = opening, program, reply
         self._directory = Path(opening.directory)
-        self._window = Window(opening.pid, opening.start, psutil.pid_exists)
+        self._window = Window(opening.pid, opening.start, self._may_send_more)
         self._files, self._figures = FolderWriter(self._directory), _Figures()
         self._latest: Update | None = None
         self._launch: dict[str, Any] = {}
@@ -68,6 +68,10 @@ class Writer:
                 due, has_news = began + max(every - self._opening.tick - took, 2 * took), False
             elif self._window.is_full:
                 self._build()
+                self._reply(Reply(0, None, None))  # whoever waits for a write is not forgotten
+
+    def _may_send_more(self, pid: int) -> bool:
+        return self._program.is_ahead or psutil.pid_exists(pid)
 
     def _add(self, update: Update) -> None:
         if update.gap is not None:
