@@ -15,6 +15,7 @@ _COSTS_KEPT = 5  # a low one of these counts: a first step, or one that lost its
 _SHOWS_IN_A_STEP, _MOST_UNCLAIMED = 0.05, 3
 # This share of the budget is saved up for slow steps, to at most this many detailed ones.
 _SAVED, _MOST_SAVED = 0.25, 32
+_MOST_AT_FIRST = 8_000_000  # nanoseconds of savings that a run begins with
 _MOST_DEBT = 64  # detailed steps; a program that makes a new model at every step gets no more
 # Steps have turned slow when their recent mean is this many times their long one.
 _SLOW, _RECENT, _LONG = 1.2, 1 / 8, 1 / 128
@@ -99,7 +100,7 @@ class Schedule:
         length = statistics.median_low(self._lengths)
         if self.step <= FIRST_STEPS:
             self._recent = self._long = self._mean = max(length - cost, length / 10)
-            self._savings = _MOST_SAVED * cost / 4
+            self._savings = min(FIRST_STEPS * cost, _MOST_AT_FIRST)
         elif cost > _SHOWS_IN_A_STEP * length:
             cost = min(max(length - self._recent, cost), _MOST_UNCLAIMED * cost)
         self.cost = max(cost, 1.0)
