@@ -25,7 +25,7 @@ _WINDOW_SHARE, _WINDOWS = 0.008, (0.1, 1.0)  # of the time limit, and at least a
 _SURVEY_SHARE = 0.9  # of the time limit
 # A run is cut short after this many times what a like one took, and so many seconds more.
 _PATIENCE, _SLACK, _SLACK_TO_WARM_UP = 3, 3.0, 15.0
-_RESERVED_ROUNDS, _MOST_RESERVED = 4, 0.45  # for the last measurement; of what the survey leaves
+_RESERVED_ROUNDS, _MOST_RESERVED = 6, 0.45  # for the last measurement; of what the survey leaves
 _LAST_WINDOW = 1.5  # times the others
 _CACHED = 0.6  # the share of compiling that torch's cache on disk saves
 _USUAL_RUNS = 40  # in a search
@@ -60,7 +60,7 @@ class Bench:
 
     def spare(self) -> float:
         """What is left for searching."""
-        reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if self.best else 2)
+        reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if self.best else 3)
         return self.left() - min(reserved, _MOST_RESERVED * self._after_survey)
 
     def round_cost(self, config: Config) -> float:

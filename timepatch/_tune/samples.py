@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from timepatch._tune.plan import Config
@@ -29,7 +30,8 @@ class Speedup(NamedTuple):
 class Samples:
     """Machines drift, so each time is compared with the other side's that is nearest to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Samples | None = None) -> None:
+        self._earlier = earlier  # they tell of the noise, and never of a speed-up
         self._logs: dict[Config, list[tuple[int, float]]] = {}
         self._count = 0
 
@@ -67,6 +69,11 @@ class Samples:
             ratios, freedom = kept, len(kept) - 1
         elif count >= _OWN_SPREAD_FROM:
             spread, freedom = statistics.stdev(ratios), count - 1
+            if self._earlier is not None:
+                known = self._earlier._changes(self._logs)
+                squares = freedom * spread**2 + sum(change**2 for change in known)
+                freedom += len(known)
+                spread = math.sqrt(squares / freedom)
         else:
             spread, freedom = self._usual_spread()
             spread = max(spread, statistics.stdev(ratios) if count > 1 else 0.0)
@@ -74,12 +81,15 @@ class Samples:
         return statistics.fmean(ratios), t * max(spread, _LEAST_SPREAD) / math.sqrt(count)
 
     def _usual_spread(self) -> tuple[float, int]:
-        """Of a ratio of two runs, from how each configuration's runs differ from their last."""
-        steps = [
-            later[1] - earlier[1]
-            for runs in self._logs.values()
-            for earlier, later in itertools.pairwise(runs)
-        ]
-        if len(steps) < _OWN_SPREAD_FROM:
-            return max([_UNKNOWN_SPREAD, *map(abs, steps)]), len(_T)
-        return math.sqrt(statistics.fmean(step**2 for step in steps)), len(steps)
+        """Of a ratio of two runs, with its degrees of freedom."""
+        changes = self._changes(self._logs)
+        if self._earlier is not None:
+            changes += self._earlier._changes(self._logs)
+        if len(changes) < _OWN_SPREAD_FROM:
+            return max([_UNKNOWN_SPREAD, *map(abs, changes)]), len(_T)
+        return math.sqrt(statistics.fmean(change**2 for change in changes)), len(changes)
+
+    def _changes(self, configs: Iterable[Config]) -> list[float]:
+        """How each run of these differs from its last."""
+        runs = [self._logs.get(config, []) for config in configs]
+        return [now[1] - last[1] for one in runs for last, now in itertools.pairwise(one)]

@@ -32,6 +32,7 @@ _MOST_ROUNDS = 4
 _LAST_ROUNDS, _ENOUGH_ROUNDS, _NARROW = 12, 6, 1.08  # it stops early once high / low is under this
 _LEAST_LAST_ROUNDS = 3.5  # three, and some time to spare
 _SHARE_FOR_SINGLES = 0.5  # of the time to search in
+_TO_ANALYSE = 2.0  # seconds that must be left, since reading the recording can't be cut short
 _TO_COMPILE = 12.0  # seconds; with less there is no hope
 _SHARE_TO_COMPILE = 0.75  # of the time to climb in, which slight promises may not use
 
@@ -62,7 +63,7 @@ class Search:
         self._moves = Moves(self._bench, allow)
         self._remarks: list[str] = []
         self._compared: set[tuple[Config, Config]] = set()
-        self._last = Samples()
+        self._last = Samples(earlier=self._bench.samples)
 
     def run(self) -> Trials:
         bench, interrupted = self._bench, False
@@ -98,7 +99,8 @@ class Search:
         bench = self._bench
         _, self._baseline = bench.survey()
         bench.measure(UNCHANGED, UNCHANGED)
-        for change, promise in offers(bench.first[UNCHANGED], bench.facts, self._baseline).items():
+        recording = self._baseline if bench.left() > _TO_ANALYSE else None
+        for change, promise in offers(bench.first[UNCHANGED], bench.facts, recording).items():
             if change.needs_restart and not self._job.restarts:
                 self._remarks.append(f"Only `timepatch tune` can try this: {change}.")
             else:

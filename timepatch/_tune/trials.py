@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _WIDTH = 100
 _ONE_OFF = 1.0  # seconds; a shorter cost at the start is not worth a mention
+_NOISY = 1.3  # the top of an interval over its bottom
+_HURRIED = 1.3  # what a search needs, over what it was given
 _HELPS = 1.1  # a speed-up that is worth pointing out, though it may not be chosen
 
 
@@ -90,6 +92,8 @@ def summarise(
             f"Nothing helped for sure: {described(bench.best)} looked faster, but gave "
             f"{_range(claim)} when measured again."
         )
+        if claim.high / claim.low > _NOISY:
+            parts.append("The times varied a lot: try a quieter machine, or more seconds.")
     elif bench.best and bench.best not in bench.failures:
         parts.append(f"Nothing is chosen: {described(bench.best)} looked best, but was not")
         parts.append("measured again." if interrupted else "measured again. Allow more seconds.")
@@ -106,7 +110,7 @@ def summarise(
     remarks = [*_not_allowed(rows, allow), *remarks]
     if untried:
         remarks.append(f"Not tried, for lack of time: {', '.join(map(str, untried))}.")
-    if bench.needs() > bench.seconds and (untried or not holds) and not interrupted:
+    if bench.needs() > _HURRIED * bench.seconds and not interrupted:
         remarks.append(f"A full search of this job needs about {bench.needs():,.0f} seconds.")
     paragraphs = [_wrapped(" ".join(parts)), _to_paste(chosen, bench.facts)]
     conclusion = "\n\n".join(filter(None, [*paragraphs, "\n".join(map(_wrapped, remarks))]))
