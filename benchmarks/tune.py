@@ -74,8 +74,7 @@ class Job:
 
         train([(self.data.inputs[:_BATCH], torch.zeros(_BATCH, dtype=torch.long))] * 2)
         if loader.persistent_workers:  # they start once in a long run
-            train(itertools.islice(loader, loader.num_workers))
-            time.sleep(0.1)
+            train(loader)
         began, epochs = time.perf_counter(), 0
         while not epochs or time.perf_counter() - began < least:
             train(loader)

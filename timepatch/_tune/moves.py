@@ -6,7 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from timepatch._tune.bench import Bench
-from timepatch._tune.changes import Change, Compile, PersistentWorkers, Threads, Workers
+from timepatch._tune.changes import (
+    Change,
+    Compile,
+    PersistentWorkers,
+    Threads,
+    Workers,
+    WorkerThreads,
+)
 from timepatch._tune.offers import WORTH_A_TRIAL
 from timepatch._tune.plan import UNCHANGED, Config
 from timepatch._tune.results import Results
@@ -53,7 +60,7 @@ class Moves:
             added = config - bench.best
             if not added or config in bench.failures or not all(map(self.may_help, added)):
                 continue
-            if found.starting > SLIGHT and PersistentWorkers() in partners:
+            if len(added) == 1 and found.starting > SLIGHT and PersistentWorkers() in partners:
                 yield found.starting, [*added, PersistentWorkers()]
             # Where the loader and the loop are equally slow, a faster loop only waits longer.
             longer = found.waiting - bench.first[bench.best].waiting
@@ -62,7 +69,7 @@ class Moves:
 
     def _suits_workers(self, change: Change) -> bool:
         frees_cores = isinstance(change, Threads) and change.count < self._bench.facts.threads
-        return frees_cores or change.needs_workers
+        return frees_cores or isinstance(change, (PersistentWorkers, WorkerThreads))
 
     def _promise(self, change: Change) -> float:
         """Of adding it to the best configuration, whose own waits are known by now."""

@@ -147,6 +147,7 @@ class Search:
         """With time to spare, one unlucky run should not have ruled a change out."""
         self._compared.clear()
         self._climb(is_last=True)
+        self._prune()
 
     def _prune(self) -> None:
         """Drop each change, and each worker, that the rest is as fast without."""
@@ -221,7 +222,9 @@ class Search:
             return False
         while True:
             gain = bench.samples.speedup(new, old)
-            if gain.low > _CLEAR_AT_ONCE or (gain.rounds > 1 and _holds(gain)):
+            # Among many small gains, one will look real by chance after two rounds.
+            enough = _MOST_ROUNDS if is_patient and gain.low < _WORTH_A_LINE**2 else 2
+            if gain.low > _CLEAR_AT_ONCE or (gain.rounds >= enough and _holds(gain)):
                 return True
             if is_patient:
                 is_small = gain.value < math.sqrt(_WORTH_A_LINE) and gain.rounds > 1
