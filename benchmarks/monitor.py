@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import timepatch
 from timepatch._analysis.diagnosis import diagnose
 
-TURN, ROUNDS = 1.0, 3  # seconds that a turn is timed for, and turns for each contender
+TURN, ROUNDS = 1.0, 5  # seconds that a turn is timed for, and turns for each contender
 WARM_UP = 40  # steps; the first few are all detailed
 
 

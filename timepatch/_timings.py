@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from timepatch._recording.stages import LOADING
+
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
@@ -61,7 +63,10 @@ class Timings:
         from timepatch._tables.schema import PUBLIC_STEPS
 
         steps = self._recording().steps[list(PUBLIC_STEPS)].copy()
-        return steps.assign(detailed=steps["detailed"].fillna(True))
+        detailed = steps["detailed"].fillna(True)
+        # Elsewhere, loading lies unseen in `wait`.
+        seen = {stage: steps[stage].where(detailed | (steps[stage] > 0)) for stage in LOADING}
+        return steps.assign(detailed=detailed, **seen)
 
     def lines(self) -> pd.DataFrame:
         """A row per source line of yours that was timed, the slowest of each loop first."""

@@ -431,3 +431,12 @@ def test_a_lone_detailed_step_on_a_device_has_true_times(every_fifth, simulation
     assert quickest == pytest.approx({"forward": 0.012, "backward": 0.016}, rel=0.3)
     assert layers["forward"]["Sequential.1"] >= 0.011
     assert recorder.what_if(scale={"Sequential.1": 0.0}).speedup > 1.3
+
+
+def test_loading_that_was_not_timed_is_missing_and_not_zero(every_fifth):
+    with budgeted() as recorder:
+        train(net(), DataLoader(Samples(), 2))
+    steps = recorder.steps()
+    assert steps["dataset"].notna().tolist() == steps["detailed"].tolist()
+    stages = steps.loc[:, "sampler":"other"].sum(axis=1)
+    assert stages.tolist() == pytest.approx(steps["duration"].tolist())

@@ -19,7 +19,6 @@ from timepatch._tables.arrays import (
     sums,
 )
 
-LOADING = ("dataset", "transform", "collate")
 COMPUTING = ("batch_transform", "forward", "loss", "backward", "optimizer")
 
 

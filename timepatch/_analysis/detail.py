@@ -13,8 +13,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from timepatch._analysis.calls import LOADING, Calls
+from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import step_rows
+from timepatch._recording.stages import LOADING
 from timepatch._tables.arrays import (
     NONE,
     Flags,

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from timepatch._analysis.calls import LOADING
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.noise import beyond_noise
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import LOADING, STAGES
 from timepatch._tables.arrays import Flags, Floats, mean
 
 # Steps are averaged in blocks, since starved workers make one long step and several short ones.

@@ -20,6 +20,9 @@ STAGES = (
     "call",
 )
 
+# These make a batch. Under a budget, they are timed only in detailed steps.
+LOADING = ("dataset", "transform", "collate")
+
 # A request for a batch starts a new step only after one of these.
 COMPUTE_STAGES = ("forward", "backward", "optimizer")
 

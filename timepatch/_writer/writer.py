@@ -15,7 +15,7 @@ import psutil
 import pyarrow as pa
 
 from timepatch._recording.feed import Opening, Reply, Update
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import LOADING, STAGES
 from timepatch._storage import folder
 from timepatch._storage.folder_writer import FolderWriter
 from timepatch._storage.parts import as_part
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from timepatch._writer.process import Program
 
 # Only in a detailed step is the loading in the loop's own process told apart from its wait.
-_GETTING_DATA = ("dataset", "transform", "collate", "wait")
+_GETTING_DATA = (*LOADING, "wait")
 _DAY = 86_400  # seconds; a far longer timeout would overflow
 
 
