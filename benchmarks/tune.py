@@ -10,7 +10,7 @@ import os
 import re
 import time
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import runs
 import torch
@@ -22,7 +22,8 @@ import timepatch
 SECONDS = 16  # for each search
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _BATCH, _FEATURES = 8, 256
-_FINALISTS, _RERUNS = 2, 3
+_USUAL = {"num_workers": 0, "persistent_workers": False, "optimizer": None, "threads": 1}
+_FINALISTS, _RERUNS = 2, 5
 _NOISE = 0.97  # a rerun below this is a slowdown
 
 
@@ -48,15 +49,17 @@ class Job:
     width: int
     start: dict  # the settings that its author chose, where they are not the usual ones
     grid: dict
-    usual: dict = field(default_factory=lambda: {"num_workers": 0, "threads": 1})
+
+    def whole(self, changed):
+        return _USUAL | self.start | changed
 
     def build(self, changed):
-        settings = self.usual | self.start | changed
+        settings = self.whole(changed)
         torch.set_num_threads(settings.pop("threads"))
         torch.manual_seed(0)
         hidden = nn.Linear(self.width, self.width), nn.ReLU()
         model = nn.Sequential(nn.Linear(_FEATURES, self.width), *hidden, nn.Linear(self.width, 10))
-        kernel = settings.pop("optimizer", None)
+        kernel = settings.pop("optimizer")
         optimizer = torch.optim.AdamW(model.parameters(), **({kernel: True} if kernel else {}))
         if not settings["num_workers"]:
             settings = {}
@@ -145,14 +148,14 @@ def judge(name, job):
     del model, loader, optimizer
     # The grid's fastest were also its luckiest, so they are timed again beside the others.
     ranked = sorted(job.every_setting(), key=lambda changed: job.step_time(changed, 0.15))
-    settings = {"unchanged": {}, "tuned": pasted(trials), **dict(enumerate(ranked[:_FINALISTS]))}
-    if not settings["tuned"]:
-        del settings["tuned"]
+    unchanged, tuned = job.whole({}), job.whole(pasted(trials))
+    # Settings that are the same are timed once, or noise would pass for a difference.
+    settings = {str(one): one for one in (unchanged, tuned, *map(job.whole, ranked[:_FINALISTS]))}
     contenders = {key: lambda one=one: job.step_time(one, 0.5) for key, one in settings.items()}
     times = runs.take_turns(contenders, _RERUNS)
-    gains = {key: runs.ratio(times, "unchanged", key)[0] for key in times}
-    print(settings, gains)
-    rerun, best = gains.get("tuned", 1.0), max(gains.values())
+    gains = {key: runs.ratio(times, str(unchanged), key)[0] for key in times}
+    print(gains)
+    rerun, best = gains[str(tuned)], max(gains.values())
     runs.show(f"{name}: claimed", (trials.speedup, "x"))
     runs.show("  over its rerun, " + name, (trials.speedup / rerun, "x"), most=1.1, least=0.9)
     runs.show("  rerun over the best, " + name, (rerun / best, "x"), most=1, least=0.9)
