@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import LOADING, STAGES
 from timepatch._storage import folder, thinning
 from timepatch._storage.filling import Filling
 from timepatch._storage.folder import INDEX, OLDER_INDEX, Rank, read_json
@@ -33,9 +33,8 @@ Reader = Callable[[Mapping[str, Any]], Part]  # of one entry of the index's `par
 _PART_NAME = re.compile(r"part-[0-9]+\.zip")
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, Refused, pa.ArrowException)
 _MOST_TRIES = 10  # at reading a directory that changes meanwhile
-_LOADING = ("dataset", "transform", "collate")
 _HISTORY = (
-    *("step", "loader", "mode", "start", "duration", "wait", *_LOADING),
+    *("step", "loader", "mode", "start", "duration", "wait", *LOADING),
     *("memory", "peak_memory", "device_memory", "device_peak_memory"),
 )
 
@@ -68,8 +67,8 @@ def step_history(rank: Rank, since: int = 0) -> pd.DataFrame:
         for part in filter(None, map(read, parts)):
             steps.add(part["steps"].filter(numbers(part["steps"], "step") >= since))
         table = steps.table()
-        waits = table[["wait", *_LOADING]].sum(axis=1, min_count=1)
-        return table.drop(columns=list(_LOADING)).assign(wait=waits)
+        waits = table[["wait", *LOADING]].sum(axis=1, min_count=1)
+        return table.drop(columns=list(LOADING)).assign(wait=waits)
 
     return _consistently(rank, {"steps": _HISTORY}, history)
 

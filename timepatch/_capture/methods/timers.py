@@ -19,11 +19,11 @@ from timepatch._capture.session import Session
 from timepatch._faults import contained
 from timepatch._patching.identity import IdentityMap, Reference
 from timepatch._patching.lookup import Place, defining_class, locate
+from timepatch._recording.stages import LOADING
 
 # Work in these stages may be queued on an accelerator, and may add to the autograd graph.
 _LAYER_STAGES = ("batch_transform", "forward", "loss")
 # Under a budget, these are timed only for some batches.
-_SAMPLE_STAGES = ("dataset", "transform", "collate")
 
 
 class Scope(enum.Enum):
@@ -67,7 +67,7 @@ class Timers(Probe):
     @property
     def may_run_in_workers(self) -> bool:
         return any(
-            attribute.receivers and key[-1] in ("call", *_SAMPLE_STAGES)
+            attribute.receivers and key[-1] in ("call", *LOADING)
             for key, attribute in self._all_attributes()
         )
 
@@ -95,7 +95,7 @@ class Timers(Probe):
                 self._rest(attribute, key[-1])
 
     def _rest(self, attribute: TimedAttribute, stage: str) -> None:
-        if stage not in _SAMPLE_STAGES or attribute.receivers.resting:
+        if stage not in LOADING or attribute.receivers.resting:
             return
         if not self._awaits_compiler:
             self._awaits_compiler = True
@@ -200,7 +200,7 @@ class Timers(Probe):
         stage = timer.stage if timer.stage in (*_LAYER_STAGES, "optimizer") else "call"
         if timer.scope is Scope.TRAINER:
             stage = "callback"
-        elif self.session.steps.budget is not None and timer.stage in _SAMPLE_STAGES:
+        elif self.session.steps.budget is not None and timer.stage in LOADING:
             stage = timer.stage
         key = (kind, id(place.owner), timer.attribute, place.on_instances, stage)
         wrap = functools.partial(self._wrap, timer.attribute, stage)
