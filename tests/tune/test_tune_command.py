@@ -91,11 +91,17 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
         assert all(Path(run[3]).exists() is False for run in runs(folder))
         hangs = Plan(frozenset([OptimizerKernel("foreach")]), 0.1, 2.0, bench.facts)
         assert job.run(hangs).failure == "cut short after 2.0 s"
+        (folder / "best").mkdir()
         # A script of few steps is stopped as it saves, in whichever way.
         for save in (
             "torch.save(net, 'model.pt')",
             "open('model.pt', 'wb')",
             "open('out.json', 'w')",
+            "os.remove('model.pt')",
+            "os.rename('model.pt', 'last.pt')",
+            "os.replace(tempfile.mkstemp(dir='.')[1], 'model.pt')",
+            "import shutil; shutil.rmtree('best')",
+            "os.makedirs('out/checkpoint-5'); open('out/checkpoint-5/config.json', 'w')",
         ):
             (folder / "train.py").write_text(
                 SCRIPT.replace("SAVE", save).replace("sys.argv[1]", "5")
@@ -103,6 +109,12 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
             found = job.run(Plan(UNCHANGED, 0.1, 100, bench.facts))
             assert (found.steps, found.met_the_end) == (5, True)
         assert not (folder / "out.json").exists()
+        assert (folder / "best").exists()
+        assert not (folder / "out").exists()
+        (folder / "train.py").write_text(SCRIPT.replace("time.sleep(999 if", "os.remove('model.pt') or (0 if"))
+        assert job.run(Plan(UNCHANGED, 0.1, 100, bench.facts)).failure == (
+            "it ended after 1 step, which is too few; it was stopped at changing 'model.pt'"
+        )
         assert job._can_fork == (sys.platform == "linux")
     assert len({run[0] for run in runs(folder)}) == len(runs(folder)) >= 5
     assert {run[2] for run in runs(folder)} == {"1"}  # set before torch was imported

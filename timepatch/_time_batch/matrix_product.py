@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from timepatch._capture.device.waiting import synchronize
+
 _SIDES = (256, 512, 1024, 2048, 4096)  # the largest fills any GPU, and takes 200 MB in float32
 _LARGE_ENOUGH = 0.004  # seconds for one product; a larger one would run no faster
 _TRIAL, _TRIALS = 0.01, 5  # seconds that dwarf a wait for the device
@@ -46,18 +48,13 @@ def _measure(
     device: torch.device,
     dtype: torch.dtype,
 ) -> MatrixProduct:
-    synchronize = torch.get_device_module(device).synchronize
-
     def seconds_each(repeats: int) -> float:
-        wait()
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats):
             multiply(left, right)
-        wait()
+        synchronize(device)
         return (time.perf_counter() - start) / repeats
-
-    def wait() -> None:
-        synchronize() if device.index is None or device.type == "mps" else synchronize(device)
 
     for side in _SIDES:
         # Varied numbers, since a GPU multiplies equal ones faster.

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from timepatch._capture.device.waiting import synchronize
 from timepatch._patching.patches import ABSENT, Patch, write_attribute
 from timepatch._tune import internals
 
@@ -40,10 +41,7 @@ class Scene:
 
     def synchronize(self) -> None:
         for device in self.accelerators():
-            if device.type == "mps":
-                torch.mps.synchronize()
-            elif device.type in ("cuda", "xpu"):
-                getattr(torch, device.type).synchronize(device)
+            synchronize(device)
 
     def optimizers_with(self, option: str) -> Iterator[Any]:
         return (one for one in self.optimizers if option in one.defaults)

@@ -156,7 +156,8 @@ class Trial:
                 for change in self._changes:
                     change.on_loader(settings, self.scene)
             if self._plan.shuffle_seed is not None:
-                torch.manual_seed(self._plan.shuffle_seed)
+                # Not `torch.manual_seed`: it also seeds devices whose state is not put back.
+                torch.default_generator.manual_seed(self._plan.shuffle_seed)
         info = facts.describe_loader(loader) if is_undecided else self._loader
         assert info is not None
         workers = settings.num_workers

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from timepatch._cli import program
 from timepatch._cli.tune import messages
 from timepatch._cli.tune.launcher import ImportLog
 from timepatch._cli.tune.messages import Reply, Request
+from timepatch._cli.tune.processes import is_running, kill_family
 from timepatch._cli.tune.saving import SavingWatcher
 from timepatch._faults import contained
 from timepatch._patching.imports import ImportWatcher
@@ -48,13 +48,9 @@ def run(folder: Path) -> NoReturn:
 def _die_with(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         command = psutil.Process(pid)
-        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+        while is_running(command):
             time.sleep(_LOOK_EVERY)
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    if hasattr(os, "killpg"):
-        os.killpg(os.getpid(), signal.SIGKILL)
+    kill_family(os.getpid())
     os._exit(1)
 
 
@@ -147,6 +143,8 @@ class _ScriptRun:
             if self._trial and has_stepped and failure is None:
                 reply.measurement = self._trial.measurement()
                 reply.measurement.met_the_end = met_the_end
+                if reply.measurement.failure and self._saving.spared:
+                    reply.measurement.failure += f"; it was stopped at {self._saving.spared}"
                 if self._recorder:
                     with contained("save the recording"):
                         self._recorder.save(self._folder / messages.RECORDING)

@@ -14,17 +14,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from timepatch._cli.tune import messages
 from timepatch._cli.tune.messages import Reply, Request
+from timepatch._cli.tune.processes import is_running, kill_family
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
 from timepatch._timings import Timings, load
 from timepatch._tune.plan import Measurement, Plan, cut_short_after
 
 _POLL = 0.02  # seconds
-_TO_DIE = 2.0  # seconds that killed processes are waited for
 _LAST_LINES = 15  # of a failed script's output
 
 
@@ -94,7 +92,7 @@ class ScriptJob:
 
     def close_launcher(self) -> None:
         if self._launcher is not None:
-            _kill(self._launcher.pid)
+            kill_family(self._launcher.pid)
             self._launcher.communicate()
             self._launcher = None
 
@@ -119,7 +117,7 @@ class ScriptJob:
                 pid = pid or messages.receive(folder / messages.PID)
                 if time.monotonic() > deadline:
                     return Reply(Measurement(failure=cut_short_after(plan))), folder
-                if pid and not _is_running(pid):
+                if pid and not is_running(pid):
                     failure = "its process died, as when memory runs out"
                     return Reply(Measurement(failure=failure)), folder
                 time.sleep(_POLL)
@@ -127,7 +125,7 @@ class ScriptJob:
         finally:
             with uninterrupted():
                 if pid := pid or messages.receive(folder / messages.PID):
-                    _kill(pid)
+                    kill_family(pid)
                 else:  # the launcher has yet to fork, and must not
                     self.close_launcher()
                 if child is not None:
@@ -150,27 +148,3 @@ def _start(module: str, folder: Path, stdin: int) -> subprocess.Popen[bytes]:
             env={"PYTHONHASHSEED": "0", **os.environ},
             preexec_fn=getattr(os, "setpgrp", None),
         )
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _kill(pid: int) -> None:
-    """The process, its group, and those of its descendants that have left the group."""
-    family = []
-    with contextlib.suppress(psutil.Error):
-        leader = psutil.Process(pid)
-        family = [leader, *leader.children(recursive=True)]
-    if hasattr(os, "killpg"):
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + _TO_DIE  # until then they hold their memory, and the GPU's
-    while any(_is_running(process.pid) for process in family) and time.monotonic() < deadline:
-        time.sleep(_POLL / 4)

@@ -6,16 +6,19 @@ short script, or one that saves often, gets there first.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from timepatch._patching.functions import intercept
 from timepatch._patching.imports import ImportWatcher
+from timepatch._storage.paths import shown
 
 # These open their file outside Python, where it is not seen. Each has the position of its path.
 _SAVERS = {
@@ -23,7 +26,11 @@ _SAVERS = {
     "torch.jit._serialization": ("save", 1),
     "safetensors.torch": ("save_file", 1),
 }
-_MODEL_FILES = (".bin", ".ckpt", ".joblib", ".npy", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".tar")
+_FILE_EVENTS = {"open", "os.mkdir", "os.remove", "os.rename", "shutil.rmtree"}
+_MODEL_FILES = (
+    *(".bin", ".ckpt", ".joblib", ".npy", ".npz", ".onnx", ".pickle", ".pkl", ".pt", ".pth"),
+    *(".safetensors", ".tar"),
+)
 # What these write is a cache or a log. A name covers the modules that begin with it.
 _NOT_SAVING = (
     *("importlib", "_frozen_importlib", "filelock", "logging", "multiprocessing", "numba"),
@@ -41,7 +48,9 @@ class SavingWatcher:
         self._steps, self._on_saving = steps, on_saving
         self._logs = {os.devnull}
         self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._began, self._new_folders = time.time(), list[str]()
         self.temporary_folders: list[str] = []
+        self.spared: str | None = None  # what the script was about to do
 
     def start(self) -> None:
         intercept(tempfile, "mkdtemp", self._make_folder)
@@ -62,7 +71,7 @@ class SavingWatcher:
         def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             is_buffer = len(args) > position and hasattr(args[position], "write")
             if not is_buffer and self._is_training() and not _is_cache_or_log():
-                self._on_saving()
+                self._end_run(f"{function}()")
             return original(*args, **kwargs)
 
         def guard(module: Any) -> None:
@@ -71,12 +80,42 @@ class SavingWatcher:
         return guard
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
-            path = os.fsdecode(arguments[0])
-            if self._steps() <= _LOGS_BEGIN_BY and not path.endswith(_MODEL_FILES):
-                self._logs.add(path)
-            if path not in self._logs and self._is_training() and not _is_cache_or_log():
-                self._on_saving()
+        if event not in _FILE_EVENTS or isinstance(arguments[0], int) or not self._is_training():
+            return
+        path = os.fsdecode(arguments[0])
+        if event == "open":
+            if arguments[2] & os.O_TRUNC:
+                self._before_replacing(path)
+        elif event == "os.mkdir":
+            if not os.path.lexists(path):
+                self._new_folders.append(os.path.abspath(path))
+        else:
+            # The last checkpoint is often deleted, or moved aside, just before the next is saved.
+            if self._is_older_than_the_run(path):
+                self._before_replacing(path)
+            if event == "os.rename":
+                self._before_replacing(os.fsdecode(arguments[1]))
+
+    def _is_older_than_the_run(self, path: str) -> bool:
+        try:
+            return os.lstat(path).st_mtime < self._began
+        except OSError:
+            return False
+
+    def _before_replacing(self, path: str) -> None:
+        may_be_model = path.endswith(_MODEL_FILES) or os.path.isdir(path)
+        if self._steps() <= _LOGS_BEGIN_BY and not may_be_model:
+            self._logs.add(path)
+        if path not in self._logs and not _is_cache_or_log():
+            self._end_run(f"changing {shown(path)}")
+
+    def _end_run(self, spared: str) -> None:
+        self.spared = spared
+        # A Trainer would try to resume from the empty folder of a checkpoint.
+        for folder in reversed(self._new_folders):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        self._on_saving()
 
     def _is_training(self) -> bool:
         is_here = (threading.get_ident(), os.getpid()) == (self._thread, self._pid)
