@@ -70,6 +70,16 @@ def test_a_model_is_not_called_large_where_the_optimizer_takes_the_time():
     assert "simply large" not in words(timings)
 
 
+def test_a_rate_is_not_called_low_on_a_busy_machine():
+    timings = counted({"Net.a": (1.0, 20 * GIGA)})
+    assert "That is low" in words(timings)
+    recording = timings._recording()
+    steps = recording.steps.assign(runqueue_time=recording.steps["duration"] / 2)
+    said = words(Timings(replace(recording, steps=steps)))
+    assert "too busy to say whether that is normal" in said
+    assert "That is low" not in said
+
+
 @pytest.mark.parametrize("facts", [{"matrix_product": -1}, {"backward": [1]}, {"steps": "many"}])
 def test_a_damaged_count_is_refused(facts):
     with pytest.raises(ValueError, match="count of FLOPs is damaged"):

@@ -111,7 +111,9 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
         assert not (folder / "out.json").exists()
         assert (folder / "best").exists()
         assert not (folder / "out").exists()
-        (folder / "train.py").write_text(SCRIPT.replace("time.sleep(999 if", "os.remove('model.pt') or (0 if"))
+        (folder / "train.py").write_text(
+            SCRIPT.replace("time.sleep(999 if", "os.remove('model.pt') or (0 if")
+        )
         assert job.run(Plan(UNCHANGED, 0.1, 100, bench.facts)).failure == (
             "it ended after 1 step, which is too few; it was stopped at changing 'model.pt'"
         )

@@ -210,6 +210,16 @@ def test_ctrl_c_or_an_error_in_the_job_restores_everything(error):
     users_pass._shutdown_workers()
 
 
+def test_a_trial_reseeds_no_device(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    model = convnet()
+    job = in_process._job_for(model, DataLoader(Images(), 2), nn.CrossEntropyLoss(), None, None)
+    with preserved(*job.roots) as job.state:
+        assert job.run(Plan(UNCHANGED, 0.01, 100, shuffle_seed=1)).failure is None
+    assert not seeds
+
+
 def test_a_learner():
     from fastai.basics import DataLoaders, Learner
 

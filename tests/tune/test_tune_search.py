@@ -2,9 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
 
+import made_up
 import pytest
 
+from timepatch import Timings
 from timepatch._tune import changes
 from timepatch._tune.changes import Autocast, Compile, OptimizerKernel, Threads, Workers
 from timepatch._tune.plan import Facts, Fingerprint, LoaderInfo, Measurement, cut_short_after
@@ -158,3 +161,20 @@ def test_transformers_gets_its_own_arguments():
     assert 'TrainingArguments(..., dataloader_num_workers=2, optim="adamw_torch_fused")' in str(
         trials
     )
+
+
+def test_a_trainers_lines_are_what_was_tried():
+    facts = Facts(framework="transformers", models=("model",))
+    assert [line.code for line in Compile().lines(facts)] == ["model.compile()"]
+    assert BFLOAT16.lines(facts)[0].code == "bf16=True, use_cpu=True"
+    assert Autocast("cuda").lines(facts)[0].code == "bf16=True"
+
+
+@pytest.mark.parametrize(
+    ("queued", "threads", "is_said"), [(0.5, 4, True), (0, 4, False), (0.5, 8, False)]
+)
+def test_it_says_when_the_machine_was_busy(queued, threads, is_said):
+    recording, job = made_up.job(), MadeUpJob(threads=threads)
+    steps = recording.steps.assign(runqueue_time=queued * recording.steps["duration"])
+    job.survey = lambda plan: (job.run(plan), Timings(replace(recording, steps=steps)))
+    assert ("queued for a core 50%" in str(job.tuned())) == is_said

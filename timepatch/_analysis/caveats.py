@@ -69,8 +69,7 @@ def about_loop(loop: Loop, codes: Collection[str]) -> Iterator[str]:
             f"Too much noise to judge closely: steps took from {seconds(times.min())} to "
             f"{seconds(times.max())}, so their mean is only good to {percent(noise)}."
         )
-    queued = ratio(total(loop.steps["runqueue_time"]), total(loop.steps["duration"]))
-    if queued >= _BUSY and "oversubscribed" not in codes:
+    if (queued := busy_share(loop)) and "oversubscribed" not in codes:
         yield (
             f"The machine was busy: the main process queued for a core {percent(queued)} of the "
             "time, which these figures include."
@@ -158,3 +157,9 @@ def _about_overhead(recording: Recording, rank: int) -> Iterator[str]:
             f"Timing {timed} cost about {percent(share)} of this time itself, so short calls look "
             f"longer than they are.{_FEWER_LAYERS if layers > total(calls.count) / 2 else ''}"
         )
+
+
+def busy_share(loop: Loop) -> float | None:
+    """Of the time that the main process queued for a core, if that is enough to matter."""
+    queued = ratio(total(loop.steps["runqueue_time"]), total(loop.steps["duration"]))
+    return queued if queued >= _BUSY else None

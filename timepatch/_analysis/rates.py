@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from timepatch._analysis.breakdown import layer_types
+from timepatch._analysis.caveats import busy_share
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.tree import Node, grow
 from timepatch._recording.events import FLOP_COUNT
@@ -43,6 +44,7 @@ class Rates:
     others_rate: float | None  # of the other layers that have FLOPs
     types: Mapping[str, str]  # of the layers, by name
     uncounted_time: float  # in innermost layers that have none, such as activations
+    was_busy: bool  # the machine; a product is so short that it may not have queued as steps did
 
     @property
     def rate(self) -> float | None:
@@ -114,6 +116,7 @@ def find_rates(loop: Loop) -> Rates | None:
         others_rate=rate_of(others) if others else None,
         types=layer_types(loop),
         uncounted_time=sum(times[name] for name in without),
+        was_busy=busy_share(loop) is not None,
     )
 
 

@@ -308,8 +308,7 @@ class Compile(Change):
             scene.compile(model)
 
     def lines(self, facts: Facts) -> list[Line]:
-        if facts.framework == "transformers":
-            return [Line("torch_compile=True", _TRAINING_ARGUMENTS)]
+        # Not Transformers' `torch_compile=True`, which also switches TF32 on.
         return [Line(f"{name}.compile()", where="once it is built") for name in facts.models]
 
 
@@ -327,9 +326,10 @@ class Autocast(Change):
         scene.surround_forward(lambda: torch.autocast(self.device, dtype=torch.bfloat16))
 
     def lines(self, facts: Facts) -> list[Line]:
+        on_cpu = ", use_cpu=True" if self.device == "cpu" else ""  # or Transformers refuses
         by_framework = {
             "lightning": Line('precision="bf16-mixed"', "Trainer"),
-            "transformers": Line("bf16=True", _TRAINING_ARGUMENTS),
+            "transformers": Line(f"bf16=True{on_cpu}", _TRAINING_ARGUMENTS),
             "fastai": Line("learn.to_bf16()"),
         }
         plain = Line(f"with {self}:", where="round the forward pass and the loss")

@@ -7,6 +7,9 @@ import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 from timepatch._analysis import units
+from timepatch._analysis.caveats import busy_share
+from timepatch._analysis.loops import find_loops
+from timepatch._faults import contained
 from timepatch._timings import Timings
 from timepatch._tune.bench import Bench, described
 from timepatch._tune.changes import Change, Line, in_order
@@ -89,7 +92,7 @@ def summarise(
         parts.append("Paste:")
     elif claim is not None:
         parts.append(
-            f"Nothing helped for sure: {described(bench.best)} looked faster, but gave "
+            f"Nothing helped beyond noise: {described(bench.best)} looked faster, but gave "
             f"{_range(claim)} when measured again."
         )
         if claim.high / claim.low > _NOISY:
@@ -107,7 +110,7 @@ def summarise(
         parts.append(
             "There was nothing to try." if has_run else "No trial fitted in the seconds given."
         )
-    remarks = [*_not_allowed(rows, allow), *remarks]
+    remarks = [*_not_allowed(rows, allow), *remarks, *_if_busy(baseline, bench.facts)]
     if untried:
         remarks.append(f"Not tried, for lack of time: {', '.join(map(str, untried))}.")
     if bench.needs() > _HURRIED * bench.seconds and not interrupted:
@@ -161,6 +164,19 @@ def _not_allowed(rows: list[Row], allow: str) -> list[str]:
         for row in rows
         if row.low > _HELPS and row.results and not Results(row.results).is_within(allow)
     ]
+
+
+def _if_busy(baseline: Timings | None, facts: Facts) -> list[str]:
+    """Queueing that the job's own threads and workers can't explain is other programs' doing."""
+    wanted = facts.threads + (facts.loader.workers if facts.loader else 0)
+    with contained("read the recording"):
+        loops = find_loops(baseline._recording()) if baseline and wanted <= facts.cores else []
+        if loops and (queued := busy_share(loops[0])):
+            return [
+                f"The unchanged job queued for a core {units.percent(queued)} of the time. If "
+                "other programs kept the machine busy, tune again without them."
+            ]
+    return []
 
 
 def _to_paste(chosen: Config, facts: Facts) -> str:

@@ -30,6 +30,9 @@ def _whole_model(rates: Rates) -> Iterator[str]:
         f"{achieved}, {percent(rates.share)} of a large matrix product here "
         f"({flops(rates.matrix_product)}/s in {rates.precision} on {where})."
     )
+    if rates.was_busy and not rates.is_normal:
+        yield "The cores were too busy to say whether that is normal."
+        return
     at_best = f"at that rate it would take {seconds(rates.model.flops / rates.matrix_product)}"
     if not rates.is_normal:
         yield f"That is low: {at_best}, not {seconds(rates.model.time)}."
