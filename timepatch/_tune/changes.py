@@ -79,7 +79,7 @@ class _OfLoader(Change):
 
 def _loader_line(setting: str, facts: Facts) -> Line:
     if facts.loader and facts.loader.is_fastai:
-        return Line(setting, "DataLoaders", "or wherever the loaders are made")
+        return Line(setting, "dataloaders", "or from_folder, or whatever else makes the loaders")
     if facts.framework == "transformers":
         return Line(f"dataloader_{setting}", _TRAINING_ARGUMENTS)
     return Line(setting, "DataLoader", "the training loader")
