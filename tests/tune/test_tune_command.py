@@ -124,7 +124,8 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_the_command_stops_the_script(folder, number):
+def test_stopping_the_command_stops_the_script(folder, monkeypatch, number):
+    monkeypatch.setenv("TMPDIR", str(folder))
     (folder / "train.py").write_text(
         "import os, time\nprint(os.getpid(), os.getpid(), file=open('runs', 'a'), flush=True)\n"
         "time.sleep(999)"
@@ -140,6 +141,7 @@ def test_stopping_the_command_stops_the_script(folder, number):
     assert ("Stopped by Ctrl-C" in output) == (number == signal.SIGINT)
     _, alive = psutil.wait_procs(family, timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert not list(folder.glob("timepatch-*"))
 
 
 @pytest.mark.parametrize(

@@ -220,6 +220,12 @@ def test_a_trial_reseeds_no_device(monkeypatch):
     assert not seeds
 
 
+def test_a_run_on_another_device_than_the_first_is_not_measured():
+    job = in_process._job_for(convnet(), DataLoader(Images(), 2), None, None, None)
+    with preserved(*job.roots) as job.state, pytest.raises(RuntimeError, match="at first on cuda"):
+        job.run(Plan(UNCHANGED, 0.01, 100, Facts(device="cuda")))
+
+
 def test_a_learner():
     from fastai.basics import DataLoaders, Learner
 

@@ -96,6 +96,9 @@ class Trial:
         with self.pace.paused(), uninterrupted():
             if self._calls:
                 self._calls.undo()
+        # A forked script that can't reach its GPU may fall back on the CPU without a word.
+        if (usual := self._plan.facts) and usual.device != self.scene.device:
+            raise RuntimeError(f"it ran on {self.scene.device}, and at first on {usual.device}")
         for change in self._changes:
             change.after_first_step(self.scene)
         if self._plan.is_first:

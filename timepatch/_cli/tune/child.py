@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import shutil
 import sys
 import threading
 import time
@@ -41,15 +42,18 @@ def main() -> NoReturn:
 
 def run(folder: Path) -> NoReturn:
     request: Request = messages.receive(folder / messages.REQUEST)
-    threading.Thread(target=_die_with, args=(request.command_pid,), daemon=True).start()
+    arguments = request.command_pid, folder.parent
+    threading.Thread(target=_die_with, args=arguments, daemon=True).start()
     _ScriptRun(request, folder).run()
 
 
-def _die_with(pid: int) -> None:
+def _die_with(pid: int, its_folder: Path) -> None:
+    """The command can't clear up if it is killed, or its terminal is closed."""
     with contextlib.suppress(psutil.Error):
         command = psutil.Process(pid)
         while is_running(command):
             time.sleep(_LOOK_EVERY)
+    shutil.rmtree(its_folder, ignore_errors=True)
     kill_family(os.getpid())
     os._exit(1)
 
