@@ -18,6 +18,7 @@ from typing import IO
 import psutil
 
 from timepatch._recording.feed import Opening, Reply, Update, receive, send
+from timepatch._recording.liveness import is_running
 from timepatch._storage import folder
 from timepatch._writer.inbox import Inbox
 
@@ -61,7 +62,7 @@ class Program:
         """The end of the pipe is no proof of death: a program may close every descriptor."""
         next_beat, readings = 0.0, [0, 0]
         with contextlib.suppress(psutil.Error):
-            while self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+            while is_running(self._process):
                 readings = [readings[1], self._process.memory_info().rss]
                 self.memory = max(readings) or self.memory  # a dying process has freed some
                 if time.monotonic() >= next_beat:

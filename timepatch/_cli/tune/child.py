@@ -22,10 +22,11 @@ from timepatch._cli import program
 from timepatch._cli.tune import messages
 from timepatch._cli.tune.launcher import ImportLog
 from timepatch._cli.tune.messages import Reply, Request
-from timepatch._cli.tune.processes import is_running, kill_family
+from timepatch._cli.tune.processes import kill_family
 from timepatch._cli.tune.saving import SavingWatcher
 from timepatch._faults import contained
 from timepatch._patching.imports import ImportWatcher
+from timepatch._recording.liveness import is_running
 from timepatch._tune.plan import Measurement, reason
 
 if TYPE_CHECKING:

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from timepatch._cli.tune import messages
 from timepatch._cli.tune.messages import Reply, Request
-from timepatch._cli.tune.processes import is_running, kill_family
+from timepatch._cli.tune.processes import kill_family
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
+from timepatch._recording.liveness import is_running
 from timepatch._timings import Timings, load
 from timepatch._tune.plan import Measurement, Plan, cut_short_after
 

@@ -9,15 +9,9 @@ import time
 
 import psutil
 
+from timepatch._recording.liveness import is_running
+
 _TO_DIE, _POLL = 2.0, 0.005  # seconds that killed processes are waited for, and between looks
-
-
-def is_running(process: psutil.Process | int) -> bool:
-    try:
-        process = psutil.Process(process) if isinstance(process, int) else process
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def kill_family(pid: int) -> None:

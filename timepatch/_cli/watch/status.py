@@ -10,6 +10,7 @@ import psutil
 from timepatch._analysis.units import count, listed, seconds
 from timepatch._analysis.wording import file_name
 from timepatch._recording.heartbeat import IDLE, Heartbeat, Place
+from timepatch._recording.liveness import is_running
 
 _MISSED_BEATS, _LEEWAY = 2, 3.0  # and seconds; a busy machine delays a beat
 _UNMOVED = 2.0  # seconds; a place that was seen for less may be a passing one
@@ -117,7 +118,7 @@ def _state_of(beat: Heartbeat) -> str | None:
     try:
         process = psutil.Process(beat.pid)
         is_same = process.create_time() <= beat.time + _LEEWAY
-        return process.status() if is_same and process.status() != psutil.STATUS_ZOMBIE else None
+        return process.status() if is_same and is_running(process) else None
     except (psutil.Error, ValueError, OverflowError):
         return None
 
