@@ -149,14 +149,24 @@ def load(*paths: str | os.PathLike[str]) -> Timings:
     return Timings(load_recording(*paths))
 
 
-def compare(before: Timings, after: Timings) -> Comparison:
-    """Name what changed between two runs, beyond noise, and how their environments differ."""
+def compare(
+    before: Timings | str | os.PathLike[str], after: Timings | str | os.PathLike[str]
+) -> Comparison:
+    """Name what changed between two runs, beyond noise, and how their environments differ.
+
+    Each is a recording, or a monitored run's folder.
+    """
     from timepatch._output.text.comparison import Comparison
 
-    for name, given in (("before", before), ("after", after)):
-        if not isinstance(given, Timings):
-            raise TypeError(
-                f"compare() takes recordings, but `{name}` is a {type(given).__name__}; "
-                "open a saved run with timepatch.load(path)"
-            )
-    return Comparison(before._recording(), after._recording())
+    return Comparison(_compared("before", before), _compared("after", after))
+
+
+def _compared(name: str, given: object) -> Recording:
+    if isinstance(given, str | os.PathLike) and os.path.isdir(os.path.expanduser(given)):
+        given = load(given)
+    if not isinstance(given, Timings):
+        raise TypeError(
+            f"compare() takes recordings, but `{name}` is a {type(given).__name__}; "
+            "open a saved run with timepatch.load(path)"
+        )
+    return given._recording()

@@ -180,3 +180,29 @@ def test_a_stage_from_a_later_release_counts_as_a_plain_call():
     later = replace(full("model"), calls=conform(calls.assign(stage=stages), CALLS))
     assert diagnose(later).breakdowns[0].stages["call"] == pytest.approx(0.2 * MS, rel=0.05)
     assert "unheard_of" in Timings(later).summary()["stage"].tolist()
+
+
+def test_a_stall_before_a_slowdown_does_not_stand_for_the_steps_after_it():
+    def read(index):
+        return 10 * MS if index >= 4 * 100 else 0.25 * MS
+
+    whole = job(steps=STEPS, read=read, collate=lambda batch: 39 * MS * (batch == 50))
+    assert_alike(made_up.thinned(whole, [20, 50, 80, 150]), whole)
+
+
+def test_estimated_lines_never_exceed_the_time_that_they_are_part_of():
+    whole = job(steps=STEPS, other=10 * MS)
+    lined = made_up.with_lines(made_up.thinned(whole, DETAILED), {"self_time": 16 * MS})
+    partial = replace(lined, lines=lined.lines[lined.lines["step"].isin(DETAILED)])
+    (line,) = diagnose(partial).breakdowns[0].lines
+    assert line.per_step == pytest.approx(10 * MS, rel=0.02)
+
+
+def test_a_brief_collection_in_another_thread_gets_no_table():
+    def in_threads(duration):
+        row = {"id": -1, "name": "garbage collection", "stage": "gc", "step": 3, "thread": 7}
+        row |= {"start": 0.1, "duration": duration, "self_time": duration}
+        return diagnose(made_up.with_calls(job(), row)).breakdowns[0].in_threads
+
+    assert not in_threads(0.1 * MS)
+    assert in_threads(20 * MS)

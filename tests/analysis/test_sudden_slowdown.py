@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import made_up
 import numpy as np
+import pandas as pd
 import pytest
 from made_up import MS, READ, job
 
@@ -91,6 +92,18 @@ def test_queueing_for_a_core_is_the_machines_doing_unless_it_was_one_stall():
         assert ("sudden_slowdown" in found(replace(recording, steps=steps))) == is_found
 
 
+@pytest.mark.parametrize(
+    ("queued", "is_found"),
+    [(lambda step: 0.03, True), (turning(0, 0.02, 60), False)],
+    ids=["busy all along", "busy since the jump"],
+)
+def test_queueing_is_judged_by_the_few_steps_in_which_it_was_read(queued, is_found):
+    recording = job(steps=120, other=turning(0, 0.02, 60))
+    read = [queued(step) if step % 10 == 5 else None for step in range(120)]
+    steps = recording.steps.assign(runqueue_time=pd.Series(read, dtype=float))
+    assert ("sudden_slowdown" in found(replace(recording, steps=steps))) == is_found
+
+
 def test_a_slower_machine_is_reported_once_that_has_lasted():
     finding = found(whole_machine(turning(1, 1.6, 60), step=2.0))["sudden_slowdown"]
     assert finding.evidence["since_step"] == 60
@@ -117,3 +130,26 @@ def test_no_rank_is_blamed_when_all_slow_alike():
     findings = found(made_up.merged(*(job(rank=n, seed=n, **slow) for n in range(2))))
     assert not findings["sudden_slowdown"].evidence["only_this_rank"]
     assert "rank_straggler" not in findings
+
+
+def test_noise_just_before_it_does_not_hide_it():
+    def other(step):
+        return 0.06 if step >= 300 else 0.03 * (step >= 280)
+
+    report = Timings(job(steps=600, other=other)).report()
+    (finding,) = [one for one in report.findings if one.code == "sudden_slowdown"]
+    assert 280 <= finding.evidence["since_step"] <= 300
+    assert "Too much noise" not in str(report)
+
+
+@pytest.mark.parametrize("is_followed", [True, False])
+def test_it_names_the_line_that_grew_and_not_the_one_that_costs_most(is_followed):
+    recording = job(steps=120, read=turning(5 * MS, 9 * MS, 4 * 60))
+    if is_followed:
+        costs = 19 * MS, turning(MS, 17 * MS, 60)
+    else:
+        costs = turning(19 * MS, 34.2 * MS, 60), turning(MS, 1.8 * MS, 60)
+    lines = [{"line": 7 + n, "inside": READ, "self_time": cost} for n, cost in enumerate(costs)]
+    finding = found(made_up.with_lines(recording, *lines))["sudden_slowdown"]
+    assert finding.location == ("/home/me/train.py:8" if is_followed else None)
+    assert ("train.py:8" in finding.message) == is_followed

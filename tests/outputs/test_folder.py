@@ -51,6 +51,11 @@ def test_a_folder_of_format_1_opens_whole():
     assert words(KEPT).startswith("The run ended abruptly after step 39")
 
 
+def test_compare_takes_folders():
+    run = timepatch.load(KEPT)
+    assert str(timepatch.compare(KEPT, str(KEPT))) == str(timepatch.compare(run, run))
+
+
 def test_the_commands_take_a_folder_and_need_no_torch(tmp_path):
     script = (
         "import sys; sys.modules['torch'] = None; from timepatch._cli import main; "

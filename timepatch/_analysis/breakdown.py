@@ -74,7 +74,6 @@ class Breakdown:
 
 
 def break_down(loop: Loop) -> Breakdown:
-    calls = loop.calls
     batches = loop.batches.take(loop.steady_batches)
     waits = (loop.batches["wait_time"] - loop.waits.startup)[loop.steady_batches]
     samples = mean(batches["samples"]) * loop.batches_per_step
@@ -88,7 +87,7 @@ def break_down(loop: Loop) -> Breakdown:
         overhead=loop.overhead,
         main=_main(loop),
         in_workers=_in_workers(loop),
-        in_threads=_tree(loop, ~calls.in_loop & ~calls.in_worker),
+        in_threads=_in_threads(loop),
         stages=stage_costs(loop),
         workers=loop.workers,
         accelerators=tuple(loop.accelerators),
@@ -147,6 +146,13 @@ def wait_name(loop: Loop) -> str:
 def _tree(loop: Loop, among: Flags) -> tuple[Node, ...]:
     among = among & loop.steady_calls
     return grow(loop.calls, loop.self_time, among, loop.steady_weights, loop.host_weights)
+
+
+def _in_threads(loop: Loop) -> tuple[Node, ...]:
+    """Any thread may set off a brief collection of garbage, and ours do in a monitored run."""
+    nodes = _tree(loop, ~loop.calls.in_loop & ~loop.calls.in_worker)
+    is_idle = all(one.stage == "gc" and one.time < SHOWN_OVERHEAD * loop.step_time for one in nodes)
+    return () if is_idle else nodes
 
 
 def _our_cost(overhead: float, beside: float) -> tuple[Node, ...]:

@@ -22,7 +22,9 @@ _ENOUGH_STEPS = 20  # what is advised instead
 # Workers deliver in rounds of a batch each. Fewer rounds than the first don't show their pace.
 _FEW_ROUNDS, _ENOUGH_ROUNDS = 3, 4
 _NOISY = 0.2  # a mean that is only good to this share would hide most gains worth having
-_EXPLAIN_NOISE = frozenset({"periodic_stall", "slow_sample", "slowing_down", "recompiles"})
+_EXPLAIN_NOISE = frozenset(
+    {"periodic_stall", "slow_sample", "slowing_down", "sudden_slowdown", "recompiles"}
+)
 _BUSY = 0.25  # queueing for a core for this share of the time bends every figure
 # Time between loops is told from this share of the run and these seconds: less is ordinary set-up.
 _GAP_SHARE, _GAP_SECONDS = 0.2, 0.5

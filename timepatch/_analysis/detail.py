@@ -3,7 +3,8 @@
 Such a step has gaps: an outer call with nothing timed inside it, a fetch with no samples, or all
 of the step but its wait. The length of each gap is known. It is divided as the same stretch was
 where it took about as long. So a stall is never spread over ordinary steps, and it does not matter
-that slow steps are more often detailed.
+that slow steps are more often detailed. Once steps have turned slower, they hold something new, so
+those before and after do not stand for each other.
 """
 
 from __future__ import annotations
@@ -59,10 +60,18 @@ class Filling:
     """
 
     def __init__(
-        self, whole: Integers, kind: Integers, length: Floats, examples: Flags, gaps: Flags
+        self,
+        whole: Integers,
+        kind: Integers,
+        length: Floats,
+        examples: Flags,
+        gaps: Flags,
+        after_rise: Flags,
     ) -> None:
         length = sums(whole, length, len(whole))
         seen = np.flatnonzero(examples & (length > 0))
+        on_both_sides = np.intersect1d(kind[seen][after_rise[seen]], kind[seen][~after_rise[seen]])
+        kind = 2 * kind + (after_rise & np.isin(kind, on_both_sides))
         self._gaps = gap = np.flatnonzero(gaps & (length > 0) & np.isin(kind, kind[seen]))
         classes, class_of_seen = np.unique(_classes(kind[seen], length[seen]), return_inverse=True)
         wanted, self._count = _classes(kind[gap], length[gap]), len(classes)
@@ -93,10 +102,12 @@ class Filling:
         return result
 
 
-def steps_filling(lengths: Floats, detailed: Flags, steady: Flags) -> Filling:
+def steps_filling(lengths: Floats, detailed: Flags, steady: Flags, after_rise: Flags) -> Filling:
     """For a value that only detailed steps have, and that is a part of these lengths."""
     rows, one_kind = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
-    return Filling(rows, one_kind, lengths, _best(detailed, steady, one_kind), ~detailed)
+    return Filling(
+        rows, one_kind, lengths, _best(detailed, steady, one_kind), ~detailed, after_rise
+    )
 
 
 class Detail:
@@ -112,6 +123,7 @@ class Detail:
         step_of_call: Integers,
         detailed: Flags,
         steady: Flags,
+        after_rise: Flags,
         durations: Floats,
         fetching: Floats,
     ) -> None:
@@ -134,7 +146,7 @@ class Detail:
         self._is_rest = np.arange(len(self._step)) >= size
         self._is_wait = self._padded(calls.in_stage("wait") & ~calls.in_worker, False)
         self._is_beside = self._padded(~calls.in_loop & ~calls.in_worker, False)
-        self._is_steady = steady[self._step]
+        self._is_steady, self._after_rise = steady[self._step], after_rise[self._step]
 
         others = ~self._is_wait[:size]
         is_bare = ~detailed & (np.bincount(step_of_call[others], minlength=len(steps)) == 0)
@@ -166,7 +178,8 @@ class Detail:
         whole, has_parts = self._wholes(is_whole)
         examples = _best(is_whole & ~is_bare, self._is_steady, self._kind)
         length = self._length * ~self._is_beside
-        return Filling(whole, self._kind, length, examples, is_whole & is_bare & ~has_parts)
+        gaps = is_whole & is_bare & ~has_parts
+        return Filling(whole, self._kind, length, examples, gaps, self._after_rise)
 
     def _outer_calls(self, length: Floats, is_detailed: Flags, is_bare: Flags) -> Filling:
         """The self time of a coarse step's outer call holds that of its layers or samples."""
@@ -179,7 +192,8 @@ class Detail:
         is_whole &= np.isin(self._kind, self._kind[has_parts])
         examples = _best(is_whole & is_seen, self._is_steady, self._kind)
         length = length * ~(self._is_beside & self._is_rest[whole])
-        return Filling(whole, self._kind, length, examples, is_whole & ~is_seen & ~is_bare)
+        gaps = is_whole & ~is_seen & ~is_bare
+        return Filling(whole, self._kind, length, examples, gaps, self._after_rise)
 
     def _wholes(self, is_whole: Flags) -> tuple[Integers, Flags]:
         """For each row, itself or the nearest of these around it; and whether it has parts."""

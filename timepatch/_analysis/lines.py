@@ -12,12 +12,14 @@ from timepatch._analysis.detail import Filling, recorded_in_detail, steps_fillin
 from timepatch._analysis.loops import Loop, find_loops
 from timepatch._tables.arrays import (
     NONE,
+    Flags,
     Floats,
     Integers,
     Table,
     groups,
     known,
     mean,
+    median,
     numbered,
     positions,
     sums,
@@ -110,6 +112,18 @@ def line_times(loop: Loop, *, inclusive: bool = False) -> dict[LineCost, Floats]
     }
 
 
+def usual_line_times(loop: Loop, inside: str, steps: Flags) -> dict[LineCost, float]:
+    """Each line of this timed call: its median over those of the steps in which any was timed."""
+    lines = _lines_of(loop)
+    times = {
+        cost: sums(lines.step[rows], lines.rows["self_time"][rows], len(loop.steps))
+        for cost, rows in zip(lines.costs, lines.rows_of, strict=True)
+        if cost.inside == inside
+    }
+    timed = steps & (sum(times.values(), np.zeros(len(steps))) > 0)
+    return {cost: median(each[timed]) for cost, each in times.items()} if timed.any() else {}
+
+
 def summarise_lines(recording: Recording) -> pd.DataFrame:
     loops = find_loops(recording) if len(recording.lines) else []
     rows = [
@@ -134,15 +148,18 @@ class _Lines:
             # Following may have ended early, as when a debugger came.
             counted[followed.max() + 1 :] &= not _was_cut_short(loop)
         self._detailed, self._steady = recorded_in_detail(loop.recording, loop.steps), loop.steady
+        self._after_rise = loop.after_rise
         weights = self._weights(loop, counted / max(int(counted.sum()), 1))
         weights = weights / np.where(self.rows["in_worker"] == 1, loop.heard, 1.0)
         shares = np.nan_to_num(self.rows["self_time"]) * weights
         shares = _without_our_share(self.rows, shares, self._untimed_seen(loop))
+        if not self._detailed.all():
+            shares = _within(self.rows, shares, loop.per_step(loop.untimed))
         self.costs = [self._cost(rows, float(shares[rows].sum())) for rows in self.rows_of]
 
     def filling(self, lengths: Floats) -> Filling:
         """For the steps in which no line was timed. The lines are a part of these lengths."""
-        return steps_filling(lengths, self._detailed, self._steady)
+        return steps_filling(lengths, self._detailed, self._steady, self._after_rise)
 
     def _untimed_seen(self, loop: Loop) -> float:
         """The untimed time per step, less stalls of a kind that no detailed step had."""
@@ -193,9 +210,21 @@ class _Lines:
         )
 
 
+def _in_loop(rows: Table) -> Flags:
+    found: Flags = np.isnan(rows["inside"]) & (rows["in_worker"] != 1)
+    return found
+
+
+def _within(rows: Table, shares: Floats, untimed: float) -> Floats:
+    """An estimate from a few steps must not exceed the untimed time, which every step measures."""
+    in_loop = _in_loop(rows)
+    estimate = shares[in_loop].sum()
+    return np.where(in_loop, shares * untimed / estimate, shares) if estimate > untimed else shares
+
+
 def _without_our_share(rows: Table, shares: Floats, untimed: float) -> Floats:
     """What the loop's lines have beyond the untimed time is our cost round their timed calls."""
-    in_loop = np.isnan(rows["inside"]) & (rows["in_worker"] != 1)
+    in_loop = _in_loop(rows)
     excess = shares[in_loop].sum() - untimed
     makes_calls = in_loop & (rows["total_time"] > _MOSTLY_CALLS * rows["self_time"])
     around_calls = shares[makes_calls].sum()

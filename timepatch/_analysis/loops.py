@@ -13,6 +13,7 @@ from timepatch._analysis.device import device_work
 from timepatch._analysis.noise import error_of_mean
 from timepatch._analysis.overhead import without_overhead
 from timepatch._analysis.recorded import RecordedLoop, recorded_loops
+from timepatch._analysis.rises import Rise, find_rise
 from timepatch._tables.arrays import (
     Flags,
     Floats,
@@ -151,6 +152,7 @@ class Loop:
             self.step_of_call,
             self.detailed,
             self.steady,
+            self.after_rise,
             self.steps["duration"],
             fetching,
         )
@@ -185,6 +187,16 @@ class Loop:
     @cached_property
     def steady(self) -> Flags:
         return np.arange(len(self.steps)) >= self.warm_up
+
+    @cached_property
+    def rise(self) -> Rise | None:
+        """Among the steady steps, if they turn slower at once."""
+        return find_rise(self.durations[self.steady], max(self.workers, 1))
+
+    @property
+    def after_rise(self) -> Flags:
+        first = self.warm_up + self.rise.first if self.rise else len(self.steps)
+        return np.arange(len(self.steps)) >= first
 
     @property
     def steady_steps(self) -> int:

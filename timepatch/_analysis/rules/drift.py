@@ -9,6 +9,7 @@ import numpy as np
 
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.jumps import Jump, find_jump
+from timepatch._analysis.lines import usual_line_times
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.ranks import STRAGGLES, missing_ranks
 from timepatch._analysis.rules.excess import Excess, find_excess
@@ -176,10 +177,22 @@ def _place_of(loop: Loop, jump: Jump) -> tuple[Excess, str | None, float]:
             share *= grown / max(fetching, grown)
             excess = Excess(name, is_spread=False, is_most=share >= _MOST_OF_IT)
     if (there & loop.loading).any():  # the loop's line that takes the batch is not at fault
-        excess = replace(excess, location=None)
+        excess = replace(excess, location=_line_that_grew(loop, jump, excess.name))
     by_stage = sums(calls.stage[there], extra[there], len(STAGES))
     is_one_stage = by_stage.max() >= _ALL_OF_IT * by_stage.sum() > 0
     return excess, STAGES[int(by_stage.argmax())] if is_one_stage else None, min(share, 1.0)
+
+
+def _line_that_grew(loop: Loop, jump: Jump, call: str) -> str | None:
+    """Only one that was minor before: a call that is not followed is divided in its old shares."""
+    early, late = (usual_line_times(loop, call, side(loop)) for side in (jump.before, jump.after))
+    if not (early and late):
+        return None
+    grown = {line: late[line] - early[line] for line in late}
+    line = max(grown, key=grown.__getitem__)
+    was_minor = early[line] < _MOST_OF_IT * sum(early.values())
+    has_most = grown[line] > _MOST_OF_IT * max(sum(grown.values()), jump.rise)
+    return line.location if was_minor and has_most else None
 
 
 def _where(excess: Excess, seen: Evidence) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.jumps import jump_among
+from timepatch._analysis.rises import jump_among
 from timepatch._tables.arrays import Floats, Integers, ratio
 
 _BUCKETS = 1024
