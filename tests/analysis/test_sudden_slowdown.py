@@ -153,3 +153,12 @@ def test_it_names_the_line_that_grew_and_not_the_one_that_costs_most(is_followed
     finding = found(made_up.with_lines(recording, *lines))["sudden_slowdown"]
     assert finding.location == ("/home/me/train.py:8" if is_followed else None)
     assert ("train.py:8" in finding.message) == is_followed
+
+
+def test_with_no_detail_since_it_the_loops_line_is_not_blamed_for_the_wait():
+    whole = job(steps=120, workers=1, read=turning(MS, 30 * MS, 4 * 60))
+    line = {"self_time": 0.05 * MS, "total_time": 30 * MS}
+    lined = made_up.with_lines(made_up.thinned(whole, range(40)), line)
+    lines = lined.lines.assign(total_time=whole.steps["duration"].to_numpy())
+    finding = found(replace(lined, lines=lines))["sudden_slowdown"]
+    assert (finding.evidence["stage"], finding.location) == ("wait", None)

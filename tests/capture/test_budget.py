@@ -440,3 +440,17 @@ def test_loading_that_was_not_timed_is_missing_and_not_zero(every_fifth):
     assert steps["dataset"].notna().tolist() == steps["detailed"].tolist()
     stages = steps.loc[:, "sampler":"other"].sum(axis=1)
     assert stages.tolist() == pytest.approx(steps["duration"].tolist())
+
+
+@pytest.mark.parametrize("turns_at", [30, 60, 90])
+def test_an_early_slowdown_is_seen_in_detail_though_the_savings_are_spent(turns_at):
+    schedule, is_detailed, seen = Schedule(0.01), True, []
+    while schedule.step < turns_at + 100:
+        if schedule.step == 1:
+            schedule.insist(FIRST_STEPS)
+        if is_detailed and schedule.step >= turns_at:
+            seen.append(schedule.step - turns_at)
+        took = (150 if schedule.step >= turns_at else 40) * MS + 30 * MS * is_detailed
+        is_detailed = schedule.next_step(took, 30 * MS if is_detailed else None)
+    assert seen[2] < 20
+    assert len(seen) < 10

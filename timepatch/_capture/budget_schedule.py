@@ -21,6 +21,8 @@ _MOST_DEBT = 64  # detailed steps; a program that makes a new model at every ste
 _SLOW, _RECENT, _LONG = 1.2, 1 / 8, 1 / 128
 _CHANCE_WHEN_SLOW = 0.5  # not all, since the others show what detail adds
 _MOST_COUNTED = 2  # times the long mean, so that one stall is not taken for a slowdown
+# A slowdown that has lost this many nanoseconds gets so many detailed steps, savings or none.
+_LASTING_LOSS, _FOR_A_SLOWDOWN = 250_000_000, 3
 _MOST_EARNING = 8  # times the step before, or the long mean
 _STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
 _STALLS_KEPT = 6  # of each length
@@ -49,6 +51,7 @@ class Schedule:
             0.0  # of a step; only the last counts most of a stall
         )
         self._savings = self._last = 0.0
+        self._lost = 0.0  # since steps turned slow
         self._stalls: dict[int, list[int]] = {}  # their steps, by the logarithm of their length
 
     def is_chosen(self, step: int) -> bool:
@@ -118,8 +121,20 @@ class Schedule:
         # Unless every step can be paid for, up to half is left for savings and the other steps.
         paid_for = self._budget * self._mean / self.cost
         self._chance = paid_for * (1 + paid_for) / 2
+        self._look_into_slowdown((counted - self._long) * steps)
         if took > self.stall and steps == 1:
             self._expect_another_stall(took)
+
+    def _look_into_slowdown(self, lost: float) -> None:
+        """Early in a run the first steps have spent the savings, and its cause would go unseen."""
+        if self._recent <= _SLOW * self._long:
+            self._lost = 0.0
+            return
+        self._lost += lost
+        if self._lost >= max(_LASTING_LOSS, _FOR_A_SLOWDOWN * self.cost / _FOR_A_STALL):
+            self._lost, first = -math.inf, max(self._decided, self.step) + 1  # once for each
+            for step in range(first, first + _FOR_A_SLOWDOWN):
+                self._spend_on(step, debt=_MOST_DEBT)
 
     def _expect_another_stall(self, took: float) -> None:
         """Chance would seldom hit a periodic one. Stray stalls mostly have other lengths."""

@@ -176,7 +176,8 @@ def _place_of(loop: Loop, jump: Jump) -> tuple[Excess, str | None, float]:
             there = calls.named(name) & loop.loading
             share *= grown / max(fetching, grown)
             excess = Excess(name, is_spread=False, is_most=share >= _MOST_OF_IT)
-    if (there & loop.loading).any():  # the loop's line that takes the batch is not at fault
+    # The loop's line that takes the batch is not at fault.
+    if (there & (loop.loading | calls.in_stage("wait"))).any():
         excess = replace(excess, location=_line_that_grew(loop, jump, excess.name))
     by_stage = sums(calls.stage[there], extra[there], len(STAGES))
     is_one_stage = by_stage.max() >= _ALL_OF_IT * by_stage.sum() > 0
