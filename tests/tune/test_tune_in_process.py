@@ -72,6 +72,11 @@ def tried(bench, *made):
     return bench.failures.get(frozenset(made)) or bench.results(frozenset(made))
 
 
+def own_threads():
+    """torch closes a stopped loader's queues without waiting for their threads to end."""
+    return {one for one in threading.enumerate() if one.name != "QueueFeederThread"}
+
+
 def everything(model, loader, optimizer):
     tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters())]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
@@ -81,7 +86,7 @@ def everything(model, loader, optimizer):
         "attributes": [[*vars(one)] for one in (model, optimizer)],
         "loader": dict(vars(loader)),
         "random": [torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]],
-        "threads": (torch.get_num_threads(), threading.active_count()),
+        "threads": (torch.get_num_threads(), own_threads()),
         "gc": (gc.get_threshold(), gc.get_freeze_count() > 10_000, gc.collect),
         "switches": (torch.is_anomaly_enabled(), torch.is_autocast_enabled("cpu")),
         "patched": (DataLoader.__iter__, nn.Module.__call__, torch.autograd.backward),

@@ -97,7 +97,7 @@ def _advice(guard: str) -> tuple[str, dict[str, object] | None]:
         return advice, {"dynamic": True}
     if (number := _NUMBER.match(guard)) and not guard.startswith("len("):
         name = number[1].removeprefix("___as_tensor(").removesuffix(")")
-        return f"The Python number {name} changes: try to make it a tensor.", None
+        return f"The Python number {name} changes: make it a tensor.", None
     if guard:
         return "Keep that the same in every call, or move it out of the compiled code.", None
     return "Run with TORCH_LOGS=recompiles to see what changes.", None
