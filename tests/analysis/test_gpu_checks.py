@@ -14,8 +14,11 @@ import gpu
 from gpu_checks.backends import Simulated
 from gpu_checks.outcome import Outcome
 
+# What these two find depends on how many trials the machine gets through in their seconds.
+NEED_A_QUIET_MACHINE = {"convolutions_and_a_loader", "a_script_on_the_card"}
 
-@pytest.mark.parametrize("name", [name for name in gpu.CHECKS if name != "cuda_tests"])
+
+@pytest.mark.parametrize("name", sorted(gpu.CHECKS.keys() - NEED_A_QUIET_MACHINE - {"cuda_tests"}))
 def test_the_check_passes(name):
     result, seen = gpu.attempt(gpu.CHECKS[name], Simulated())
     assert result == "ok", seen

@@ -104,7 +104,9 @@ def _fixes(
     words, settings = [], {}
     if worst.in_workers and worst.threads_at_once >= _USES_A_THREAD_POOL:
         settings["OMP_NUM_THREADS"] = 1
-        words.append("one thread in each worker (OMP_NUM_THREADS=1, cv2.setNumThreads(0))")
+        words.append(
+            "limiting each worker's thread pools (OMP_NUM_THREADS=1, cv2.setNumThreads(0))"
+        )
     spare = max(math.floor(cores - loop.workers), 1)
     torch_threads = (loop.environment.get("threads") or {}).get("torch") or 0
     if main.threads_at_once >= _USES_A_THREAD_POOL and torch_threads > spare:
