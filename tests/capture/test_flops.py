@@ -139,28 +139,46 @@ def test_the_convolution_that_stands_for_a_matrix_product_is_one():
 
 
 def test_a_step_that_cannot_be_counted_keeps_its_timings():
-    model, left = nn.Linear(4, 4), iter(range(3))
+    model = nn.Linear(4, 4)
 
     def step(batch):
-        model(batch + [0, 1, 2].index(next(left, None)))
+        if torch.nn.modules.module._global_forward_hooks:  # only under the counter
+            model(batch[:, :1])
+        model(batch)
 
     timings = timepatch.time_batch(model, [torch.ones(2, 4)], step_fn=step, num_batch=2, warmup=1)
     assert (len(timings.steps()), flops(timings), rates(timings)) == (2, {}, {})
-    assert "ValueError" in timings.environment["not_measured"]["FLOPs"]
+    assert "RuntimeError" in timings.environment["not_measured"]["FLOPs"]
     assert not torch.nn.modules.module._global_forward_hooks
 
 
-def test_a_model_that_only_the_counted_step_uses_is_restored():
-    model, held, numbers = nn.Linear(4, 4), {"norm": nn.BatchNorm1d(4)}, iter(range(9))
+@pytest.mark.parametrize("warmup", [0, 1, 2])
+def test_a_users_step_runs_once_for_each_batch(warmup):
+    model, seen = nn.Linear(4, 4), []
+    batches = [torch.ones(2, 4)]
+    options = {"num_batch": 2, "warmup": warmup, "step_fn": lambda x: seen.append(model(x))}
+    timings = timepatch.time_batch(model, batches, **options)
+    assert len(seen) == warmup + 2
+    assert flops(timings) == ({"Linear": 2 * 2 * 4 * 4} if warmup else {})
+
+
+def test_a_users_error_in_the_counted_step_reaches_them():
+    model, numbers = nn.Linear(4, 4), iter(range(9))
 
     def step(batch):
-        output = model(batch)
-        if next(numbers) == 3:
-            held["norm"](output)
+        model(batch)
+        if next(numbers) == 1:
+            raise LookupError("once")
 
-    timepatch.time_batch(model, [torch.ones(2, 4)], step_fn=step, num_batch=2, warmup=1)
-    assert next(numbers) == 4
-    assert held["norm"].num_batches_tracked == 0
+    with pytest.raises(LookupError, match="once"):
+        timepatch.time_batch(model, [torch.ones(2, 4)], step_fn=step)
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_timed_batch_is_counted_where_the_warm_up_has_none_like_it(warmup):
+    batches = [torch.ones(rows, 4) for rows in (3, 5, 7)]
+    timings = timepatch.time_batch(nn.Linear(4, 4), batches, num_batch=2, warmup=warmup)
+    assert rates(timings)["flops"] == 2 * len(batches[warmup]) * 4 * 4
 
 
 def test_a_compiled_model_is_counted_and_stays_compiled():
@@ -175,7 +193,7 @@ def test_a_compiled_model_is_counted_and_stays_compiled():
         warnings.simplefilter("error", UserWarning)
         assert max(flops(timed(model, x)).values()) == 2 * 2 * 4 * 8
     model(x)
-    assert (len(graphs), len(runs)) == (1, 4)
+    assert (len(graphs), len(runs)) == (1, 3)
 
 
 def test_a_saved_run_and_its_page_keep_the_rate(tmp_path):

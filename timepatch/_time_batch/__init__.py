@@ -47,7 +47,7 @@ def time_batch(*args: Any, **kwargs: Any) -> Timings:
     backward, and `optimizer` the update. For batches that are not `(input, target)`, give your
     own `step_fn(batch)`.
 
-    One more step, which is not timed, counts each layer's FLOPs.
+    Each layer's FLOPs are counted in the last step of the warm-up.
 
     Parameters, buffers, gradients, modes, optimizer state and random generators are restored.
     """

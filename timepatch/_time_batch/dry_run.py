@@ -39,16 +39,20 @@ def run(
     *,
     skip: int,
     steps: int,
+    is_our_step: bool = False,
 ) -> Timings:
-    """Take `skip + steps` batches, going round again if a pass is too short. Then count FLOPs."""
+    """Take `skip + steps` batches, going round again if a pass is too short.
+
+    Only a step of ours may be taken once more, to count FLOPs: theirs may have other effects.
+    """
     done, total, example = 0, skip + steps, Example(recorder._session)
     with recorder, _progress(total) as show:
         while done < total:
             done_before = done
             for batch in new_pass():
                 if done >= skip:
-                    example.before_step(batch)
-                step(batch)
+                    example.before_timed_step(batch)
+                example.warm_up(step, batch) if done == skip - 1 else step(batch)
                 done += 1
                 if done == max(skip, 1):
                     example.note_layers()
@@ -65,7 +69,9 @@ def run(
         )
     if done < total:
         warn(f"the loader ran out and can't start again; timed {done - skip} of {steps} batches")
-    return Timings(example.with_flops(_without_leftovers(recorder), step))
+    if is_our_step:
+        example.count_again_if_unlike(step)
+    return Timings(example.with_flops(_without_leftovers(recorder)))
 
 
 def followed(recorder: Recorder, batches: Iterable[Any]) -> Iterator[Any]:

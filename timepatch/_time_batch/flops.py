@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,11 +52,9 @@ class Counts:
     kinds: Counter[Arithmetic] = field(default_factory=Counter)
 
 
-def count_flops(
-    step: Callable[[], object], names: Mapping[int, str], on_other: Callable[[Any], None]
-) -> Counts:
-    """`names` are by the id of each layer. `on_other` hears of other modules before they run."""
-    layers, counts = _Layers(names, on_other), Counts()
+def count_flops(step: Callable[[], object], name_of: Callable[[Any], str | None]) -> Counts:
+    """`name_of` gives a layer's name, and None for any other module."""
+    layers, counts = _Layers(name_of), Counts()
 
     def count(operator: Any, arguments: Any, flops: int | None) -> None:
         library, _, name = str(operator).partition(".")
@@ -115,8 +113,8 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
 class _Layers:
     """Knows which layers an operator runs in. In backward, they are those that made its node."""
 
-    def __init__(self, names: Mapping[int, str], on_other: Callable[[Any], None]) -> None:
-        self._names, self._on_other = names, on_other
+    def __init__(self, name_of: Callable[[Any], str | None]) -> None:
+        self._name_of = name_of
         # By thread: each running layer, and the number of the first node that it may have made.
         self._running: defaultdict[int, list[tuple[str, int]]] = defaultdict(list)
         self._makers: dict[Any, frozenset[str]] = {}  # by node
@@ -135,13 +133,11 @@ class _Layers:
             yield
 
     def _enter(self, module: Any, inputs: Any) -> None:
-        if (name := self._names.get(id(module))) is not None:
+        if (name := self._name_of(module)) is not None:
             self._running[threading.get_ident()].append((name, next_node_number()))
-        elif not self.now():
-            self._on_other(module)
 
     def _leave(self, module: Any, inputs: Any, output: Any) -> None:
-        if id(module) not in self._names:
+        if self._name_of(module) is None:
             return
         inside, (_, first) = self.now(), self._running[threading.get_ident()].pop()
         made, pending, seen = range(first, next_node_number()), nodes_of(output), set()

@@ -56,6 +56,7 @@ def time_model(
         state.remember_sources(batches)
         state.remember_what_it_uses(step_fn)
         with start(instrument, **window) as recorder:
+            is_our_step = step_fn is None
             if step_fn is None:
                 session = recorder._session
                 site = session.site_named("to_device", "to_device")
@@ -63,9 +64,8 @@ def time_model(
                 _set_mode(model, training=loss_fn is not None)
                 step_fn = functools.partial(_step, model, loss_fn, optimizer, move)
             follow = functools.partial(dry_run.followed, recorder, batches)
-            return dry_run.run(
-                recorder, (lambda: batches) if loaders else follow, step_fn, **window
-            )
+            new_pass = (lambda: batches) if loaders else follow
+            return dry_run.run(recorder, new_pass, step_fn, **window, is_our_step=is_our_step)
 
 
 class _Remembering(Observer):

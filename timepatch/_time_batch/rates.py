@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import traceback
 from collections import UserDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,63 +16,94 @@ from timepatch._capture.model.layers import Layers
 from timepatch._capture.session import Session
 from timepatch._capture.tensors import tensors_in
 from timepatch._capture.torch_internals import plain_tensors
+from timepatch._capture.user_code import is_users_file
 from timepatch._faults import contained
 from timepatch._recording.events import FLOP_COUNT
 from timepatch._time_batch import matrix_product
-from timepatch._time_batch.state import preserved
 
 if TYPE_CHECKING:
     from timepatch._tables.schema import Recording
+    from timepatch._time_batch.flops import Counts
 
 
 class Example:
-    """The first timed batch, kept for one more step in which FLOPs are counted."""
+    """The batch on which FLOPs are counted: the last of the warm-up, whose times are left out."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._batch: Any = None
+        self._counts: Counts | None = None
+        self._failure: str | None = None
+        self._counted_shapes: list[object] | None = None
         self._shapes: list[object] = []  # of each timed batch
-        self._names: dict[int, str] = {}  # of the layers, by id
-        self._layers: list[Any] = []  # which keeps those ids theirs
+        self._first_timed: Any = None
+        self._layers: dict[int, tuple[Any, str]] = {}  # by id, each with its name
 
-    def before_step(self, batch: Any) -> None:
-        with contained("keep a batch for counting FLOPs"), plain_tensors():
+    def warm_up(self, step: Callable[[Any], object], batch: Any) -> None:
+        """Take this step under the counter, or without it if it can't run so."""
+        from timepatch._time_batch.flops import count_flops
+
+        try:
+            self._counted_shapes = _shapes_of(batch)
+            self._counts = count_flops(lambda: step(_own_containers(batch)), self._name_of)
+            return
+        except Exception as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if is_users_file(frame.f_code.co_filename):  # their own, which may not come again
+                raise
+            self._failure = type(error).__name__
+        step(batch)
+
+    def before_timed_step(self, batch: Any) -> None:
+        with contained("keep a batch for counting FLOPs"):
             if not self._shapes:
-                self._batch = _own_containers(batch)
-            self._shapes.append([one.is_nested or one.shape for one in tensors_in(batch)])
+                self._first_timed = _own_containers(batch)
+            self._shapes.append(_shapes_of(batch))
 
     def note_layers(self) -> None:
         """While the recorder runs, which forgets them when it stops."""
-        sites = self._session.sites.all
-        for module, layer in self._session.probe(Layers).known.items():
-            if layer.stage == "forward":
-                self._layers.append(module)
-                self._names[id(module)] = sites[layer.site].name
+        for module, _ in self._session.probe(Layers).known.items():
+            self._name_of(module)
 
-    def with_flops(self, recording: Recording, step: Callable[[Any], object]) -> Recording:
-        """Where the step can't be run again under the counter, a note says why."""
-        try:
-            return self._counted(recording, step)
-        except Exception as error:
-            why = f"counting them in one more step raised {type(error).__name__}"
+    def count_again_if_unlike(self, step: Callable[[Any], object]) -> None:
+        """A rate needs a count of a batch that was timed. Without one, this takes another step."""
+        from timepatch._time_batch.flops import count_flops
+
+        if self._failure is None and self._shapes and self._counted_shapes not in self._shapes:
+            try:
+                self._counts = count_flops(lambda: step(self._first_timed), self._name_of)
+                self._counted_shapes = _shapes_of(self._first_timed)
+            except Exception as error:
+                self._failure = type(error).__name__
+
+    def with_flops(self, recording: Recording) -> Recording:
+        """Where the step could not run under the counter, a note says why."""
+        if self._counts is not None:
+            with contained("add the FLOPs"):
+                return self._counted(recording, self._counts)
+        elif self._failure is not None:
+            why = f"the step in which they were counted raised {self._failure}"
             missing = {**recording.environment.get("not_measured", {}), "FLOPs": why}
             environment = {**recording.environment, "not_measured": missing}
             return _replaced(recording, environment=environment)
+        return recording
 
-    def _counted(self, recording: Recording, step: Callable[[Any], object]) -> Recording:
+    def _name_of(self, module: Any) -> str | None:
+        layer = self._session.probe(Layers).known.get(module)
+        if layer is not None and layer.stage == "forward":
+            self._layers[id(module)] = module, self._session.sites.all[layer.site].name
+        return self._layers.get(id(module), (None, None))[1]
+
+    def _counted(self, recording: Recording, counts: Counts) -> Recording:
         import pandas as pd
 
         from timepatch._tables import schema
-        from timepatch._time_batch.flops import count_flops
 
-        with preserved() as state:  # of a model that no timed step used
-            counts = count_flops(lambda: step(self._batch), self._names, state.remember)
         if not counts.kinds and not counts.unknown:
             return recording
         # Where batches differ in size, the count holds only for the steps whose batch was alike.
         steps = zip(recording.steps["step"].tolist(), self._shapes, strict=False)
         facts: dict[str, Any] = {
-            "steps": [number for number, shapes in steps if shapes == self._shapes[0]],
+            "steps": [number for number, shapes in steps if shapes == self._counted_shapes],
             "backward": counts.backward,
             "unknown": counts.unknown,
         }
@@ -91,6 +123,11 @@ class Example:
             layers=recording.layers.assign(flops=pd.array(flops, "Int64")),
             events=schema.conform(events, schema.EVENTS),
         )
+
+
+def _shapes_of(batch: Any) -> list[object]:
+    with plain_tensors():
+        return [one.is_nested or one.shape for one in tensors_in(batch)]
 
 
 def _replaced(recording: Recording, **parts: Any) -> Recording:
