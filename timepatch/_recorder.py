@@ -174,6 +174,12 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     return int(value)
 
 
+def real_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
 def _check_manager(manager: Any) -> None:
     if manager is None:
         return

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import math
 import multiprocessing.util
-import numbers
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from timepatch._monitor.log import Log
 from timepatch._monitor.pulse import Pulse
 from timepatch._probes import PROBES
 from timepatch._profile import profile_targets
-from timepatch._recorder import Recorder
+from timepatch._recorder import Recorder, real_number
 from timepatch._storage.folder import read_rank
 from timepatch._storage.paths import GivenPath, shown
 
@@ -52,11 +51,11 @@ def monitor(
     if not isinstance(folder, str | os.PathLike):
         kind = type(folder).__name__
         raise TypeError(f"monitor() takes the folder first, then what to time, but got a {kind}")
-    if not 0 < _number("budget", budget) <= 1:
+    if not 0 < real_number("budget", budget) <= 1:
         raise ValueError(
             f"budget must be a share above 0 and at most 1, such as 0.01, not {budget}"
         )
-    if not 0 < _number("every", every) < math.inf:
+    if not 0 < real_number("every", every) < math.inf:
         raise ValueError(f"every must be a positive number of seconds, not {every}")
     recorder = MonitorRecorder(None if log is None else Log(log))
     session, feeder = recorder._session, recorder._feeder
@@ -73,12 +72,6 @@ def monitor(
         raise
     recorder._stop_at_exit()
     return recorder
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
 
 
 class MonitorRecorder(Recorder):

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import time
 from collections.abc import Callable
 
+from timepatch._recorder import real_number
 from timepatch._timings import Timings
 from timepatch._tune import changes
 from timepatch._tune.bench import Bench, OutOfTime
@@ -38,9 +38,7 @@ _SHARE_TO_COMPILE = 0.75  # of the time to climb in, which slight promises may n
 
 
 def check(seconds: object, allow: object) -> None:
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise TypeError(f"seconds must be a number, not {seconds!r}")
-    if not 0 < float(seconds) < math.inf:
+    if not 0 < real_number("seconds", seconds) < math.inf:
         raise ValueError(f"seconds must be above 0 and finite, not {seconds}")
     if allow not in LEVELS:
         raise ValueError(f"allow must be one of {', '.join(map(repr, LEVELS))}, not {allow!r}")
