@@ -15,6 +15,7 @@ from manager_processes import managers
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from timepatch._capture.budget_schedule import Schedule
+from timepatch._capture.model.direct_forward_internals import has_compiled
 from timepatch._capture.runtime import garbage
 from timepatch._capture.session import sessions
 from timepatch._patching import patches
@@ -86,6 +87,14 @@ def nothing_leaks():
 def no_chance_collections(monkeypatch):
     """A collection may come at any moment, and would add a row to tests that list every row."""
     monkeypatch.setattr(garbage, "NOTICEABLE", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def compiler_forgets():
+    """Probes act otherwise once anything has been compiled, which must not reach the next test."""
+    yield
+    if has_compiled():
+        torch.compiler.reset()
 
 
 class FakeClock:
