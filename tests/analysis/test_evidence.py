@@ -15,7 +15,7 @@ from made_up import MS, READ, job
 from timepatch import Finding, Timings
 
 TWO_CORES = {"cores": {"usable": 2}}
-MANUAL = Path(__file__).parents[2] / "docs" / "report.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "findings.md"
 
 
 def slow_copies():
