@@ -123,13 +123,16 @@ def with_calls(recording, *rows):
 
 
 def with_lines(recording, *lines):
-    """The same recording with these lines in every step. Each gives its `self_time` as a cost."""
+    """The same recording with these lines in every step. Their times are costs, as in `Job`."""
     usual = {"file": "/home/me/train.py", "line": 1, "function": "<module>", "in_worker": False}
     rows = []
     for rank, step in recording.steps[["rank", "step"]].itertuples(index=False):
         for line in lines:
-            cost = line["self_time"](step) if callable(line["self_time"]) else line["self_time"]
-            times = {"self_time": cost, "total_time": line.get("total_time", cost)}
+            costs = {"total_time": line["self_time"]} | line
+            times = {
+                name: costs[name](step) if callable(costs[name]) else costs[name]
+                for name in ("self_time", "total_time")
+            }
             rows.append(usual | line | times | {"rank": rank, "step": step})
     return replace(recording, lines=conform(pd.DataFrame(rows), LINES))
 

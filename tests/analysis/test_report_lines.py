@@ -214,3 +214,31 @@ def test_the_verdict_points_to_tune_only_where_tune_has_something_to_try():
 
     assert points(read=40 * MS)
     assert not points(other=0.5)
+
+
+@pytest.mark.parametrize(("collecting", "has_own_row"), [(0.01 * MS, False), (20 * MS, True)])
+def test_a_call_has_a_row_for_itself_only_beside_other_rows(collecting, has_own_row):
+    recording = job(workers=1, read=50 * MS, transforms={})
+    read = recording.calls[(recording.calls["name"] == READ) & (recording.calls["step"] == 9)]
+    outer = read.astype(object).where(read.notna(), None).to_dict("records")[0]
+    inner = {"id": len(recording.calls), "parent": outer["id"], "stage": "gc", "name": "collection"}
+    inner |= dict.fromkeys(("duration", "self_time"), 24 * collecting)
+    page = words(report_of(with_lines(made_up.with_calls(recording, outer | inner), LOOKUP)))
+    in_workers = page.partition("beside the loop")[2].partition("Main process")[0]
+    assert ("(itself)" in in_workers) == ("collection" in in_workers) == has_own_row
+    assert "train.py:19 row = frame.iloc[index]" in in_workers
+
+
+@pytest.mark.parametrize(("model_is_timed", "location"), [(True, "train.py:12"), (False, None)])
+def test_warm_up_is_not_blamed_on_the_line_that_waited_for_workers_to_start(
+    model_is_timed, location
+):
+    layers = {"Net": MS, "Net.0": lambda step: 10 * MS if step else 0.4}
+    recording = job(workers=1, startup=1.5, layers=layers, backward=0.0)
+    waits, forward = recording.steps["wait"], recording.steps["forward"]
+    usual = {"file": "train.py", "self_time": 0.01 * MS}
+    asking = usual | {"line": 10, "total_time": lambda step: waits[step]}
+    calling = usual | {"line": 12, "total_time": lambda step: forward[step]}
+    lines = [asking, calling] if model_is_timed else [asking]
+    found = codes(report_of(with_lines(recording, *lines)))["warm_up"]
+    assert (found.name, found.location) == ("Net.0", location)

@@ -14,6 +14,7 @@ from timepatch._analysis.rules.rule import in_words
 from timepatch._tables.arrays import NONE, Flags, Floats, inherited, mean, total
 
 _MOST_OF_IT = 0.5  # a call or line is blamed only for this share of the extra time
+_MAY_HOLD = 0.9  # a line this long beside a wait may contain it, since the two are timed apart
 _ONLY_THEN = 0.1  # a line that takes under this share of its time otherwise runs for the slow steps
 
 
@@ -88,9 +89,18 @@ def _line_at_fault(loop: Loop, slow: Flags, usual: Flags, most: float) -> LineCo
     own = {line: extra(times) for line, times in line_times(loop).items() if extra(times) >= most}
     if own:
         return max(own, key=own.__getitem__)
-    every = line_times(loop, inclusive=True)
+    startup = loop.of_batches(loop.waits.startup)
+    every = {
+        line: _without_startup(times, startup)
+        for line, times in line_times(loop, inclusive=True).items()
+    }
     around = {line: mean(times[slow]) for line, times in every.items() if extra(times) >= most}
     only_then = [line for line in around if mean(every[line][usual]) < _ONLY_THEN * around[line]]
     if only_then:  # the outermost, which is the one on a schedule
         return max(only_then, key=around.__getitem__)
     return min(around, key=around.__getitem__, default=None)
+
+
+def _without_startup(times: Floats, startup: Floats) -> Floats:
+    """Steps leave out the workers' start-up, so any line that may have waited for it must too."""
+    return np.where(times >= _MAY_HOLD * startup, np.maximum(times - startup, 0.0), times)

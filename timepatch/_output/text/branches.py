@@ -11,10 +11,9 @@ from timepatch._analysis.lines import LineCost
 from timepatch._analysis.loops import UNTIMED
 from timepatch._analysis.tree import Node
 from timepatch._analysis.wording import PLUMBING, code_of, place
-from timepatch._output.text.folding import UNEXPLAINED, Branch, added_up
+from timepatch._output.text.folding import ITSELF, UNEXPLAINED, Branch, added_up
 from timepatch._recording.stages import RECOMPUTED, STAGES
 
-_ITSELF = "(itself)"
 _WORTH_A_ROW = 0.01  # of the time that lines explain; a smaller rest is only their imprecision
 # Lines and calls are timed apart. Up to this factor, lines keep the times that findings quote.
 _SLACK = 1.1
@@ -88,7 +87,7 @@ def pipeline(
         if not node.children:
             children = list(in_lines)
         elif node.self_time >= floor and (children or is_backward):
-            words = "(in no layer)" if is_backward else _ITSELF
+            words = "(in no layer)" if is_backward else ITSELF
             own = Branch(words, None, (node.self_time, None), node.self_time, in_lines)
             children.insert(0, own)
         times = (node.time, node.device_time)
@@ -182,4 +181,4 @@ def _own_part(layer: Branch, inner: Sequence[Branch]) -> Branch:
         None if time is None else max(time - (part or 0.0), 0.0)
         for time, part in zip(layer.times, inside, strict=True)
     )
-    return Branch(_ITSELF, None, times, layer.weight - sum(child.weight for child in inner))
+    return Branch(ITSELF, None, times, layer.weight - sum(child.weight for child in inner))

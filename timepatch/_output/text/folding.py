@@ -19,7 +19,7 @@ _PER_LEVEL = 0.4
 _LINE_FLOOR = 2  # times the floor for calls: every loop has a few lines that take a little
 # These stages, like lines, are in nearly every job. They get no row if they take very little.
 _INCIDENTAL, _NOTHING = ("sampler", "callback", "checkpoint", "compile", "gc"), 0.01
-UNEXPLAINED = "(unexplained)"
+ITSELF, UNEXPLAINED = "(itself)", "(unexplained)"
 _LAST_ROWS = {UNEXPLAINED: 1, UNTIMED: 1, OUR_COST: 2}  # these follow all others, in this order
 
 
@@ -130,6 +130,9 @@ def _walk(
         branches = [branch for branch in branches if branch in shown]
         noun = "other line" if all(one.line for one in hidden) else "other"
         branches.append(added_up(f"({count(len(hidden), noun)})", hidden))
+    if depth and [branch.name for branch in branches] == [ITSELF]:  # it would repeat its parent
+        yield from _walk(branches[0].children, shown, depth)
+        return
     for branch in sorted(branches, key=lambda branch: _LAST_ROWS.get(branch.name, 0)):
         yield depth, branch
         yield from _walk(branch.children, shown, depth + 1)
