@@ -49,6 +49,20 @@ def test_the_reference_names_everything_public():
     assert {name for name in names if not name.startswith("_")} <= words
 
 
+def test_every_finding_is_in_the_manual():
+    rules = "".join(path.read_text() for path in ROOT.glob("timepatch/_analysis/rules/*.py"))
+    codes = set(re.findall(r'Finding\(\s*"(\w+)"', rules))
+    assert "loader_starved" in codes
+    when, _, data = (ROOT / "docs" / "findings.md").read_text().partition("## The report as data")
+    for part in (when, data):
+        assert codes <= set(re.findall(r"^\| `(\w+)`", part, re.MULTILINE))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_holds_no_path_of_the_machine_that_ran_it(path):
+    assert not re.findall(r"site-packages|ipykernel_\d+|/(?:home|Users|tmp)/\w+/", path.read_text())
+
+
 def test_the_demo_takes_a_users_image_folder(tmp_path):
     from PIL import Image
 
