@@ -45,7 +45,7 @@ def test_totals():
     assert found.samples_per_second == pytest.approx(4 / COMPUTE)
     assert found.startup == pytest.approx(3.0, abs=0.01)
     assert found.epoch_time == pytest.approx(1000 * COMPUTE + 4, abs=0.01)
-    assert found.longest_stage == "backward"
+    assert max(found.stages, key=found.stages.get) == "backward"
 
 
 @pytest.mark.parametrize("startup", [0.0, 5.0])

@@ -9,9 +9,9 @@ from timepatch._analysis.breakdown import layer_types
 from timepatch._analysis.lines import LineCost, line_costs, slowest_line
 from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.rules.rule import RuleResult
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.wording import file_name, quoted, with_type
 
-_CLEARLY_TO_BLAME = 0.5  # of a name's own time: such a line outweighs all the rest together
 # These are about a few steps or samples, and the line that costs most on average may be another.
 _ABOUT_A_FEW = ("warm_up", "slow_sample", "recompiles", "sudden_slowdown")
 # These compare the loop's own lines step by step, so if they name none, none is to blame.
@@ -24,7 +24,7 @@ def guilty_line(loop: Loop, name: str) -> LineCost | None:
         line, whole = slowest_line(loop), loop.per_step(loop.untimed)
     else:
         line, whole = slowest_line(loop, name), loop.mean_of(loop.cost, loop.calls.named(name))
-    return line if line and line.per_step > _CLEARLY_TO_BLAME * whole > 0 else None
+    return line if line and line.per_step > MOSTLY * whole > 0 else None
 
 
 def made_specific(result: RuleResult, loop: Loop) -> RuleResult:
@@ -48,7 +48,7 @@ def made_specific(result: RuleResult, loop: Loop) -> RuleResult:
 
 def _is_about_the_mean(result: RuleResult) -> bool:
     finding = result.finding
-    if finding.code == "slow_sample" and result.share_explained > _CLEARLY_TO_BLAME:
+    if finding.code == "slow_sample" and result.share_explained > MOSTLY:
         return True  # those few samples are most of the mean
     if finding.code in _ABOUT_A_FEW or (
         finding.code in _ABOUT_A_CHANGE and finding.name == UNTIMED

@@ -9,7 +9,9 @@ import numpy as np
 
 from timepatch._analysis.lines import LineCost, line_costs
 from timepatch._analysis.loops import OUR_COST, STILL_QUEUED, UNTIMED, Loop
+from timepatch._analysis.thresholds import NO_TIME
 from timepatch._analysis.tree import Node, grow, with_parts
+from timepatch._analysis.units import count
 from timepatch._analysis.waits import CAUSES
 from timepatch._recording.stages import STAGES
 from timepatch._tables.arrays import Flags, known, mean, ratio, sums, total
@@ -17,7 +19,6 @@ from timepatch._tables.arrays import Flags, known, mean, ratio, sums, total
 # Our own cost gets a row from this share of a step, or of its loading. Less would print as "<1%".
 SHOWN_OVERHEAD = 0.01
 _SHOWN_QUEUED = 0.05  # of a step; the last step of any run leaves a little work queued
-_ROUNDING = 1e-9  # seconds that are only what sums of floats leave over
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class Breakdown:
         return []
 
     @property
-    def longest_stage(self) -> str:
-        return max(self.stages, key=self.stages.__getitem__)
+    def workers_title(self) -> str:
+        return f"{count(self.workers, 'worker') if self.workers else 'Workers'}, beside the loop"
 
 
 def break_down(loop: Loop) -> Breakdown:
@@ -156,7 +157,7 @@ def _in_threads(loop: Loop) -> tuple[Node, ...]:
 
 
 def _our_cost(overhead: float, beside: float) -> tuple[Node, ...]:
-    shown = overhead > _ROUNDING and overhead >= SHOWN_OVERHEAD * beside
+    shown = overhead > NO_TIME and overhead >= SHOWN_OVERHEAD * beside
     return (Node(OUR_COST, None, overhead, overhead),) if shown else ()
 
 
@@ -168,7 +169,7 @@ def _main(loop: Loop) -> tuple[Node, ...]:
             for cause, words in CAUSES.items()
         }
         causes = tuple(
-            Node(words, None, part, part) for words, part in parts.items() if part > _ROUNDING
+            Node(words, None, part, part) for words, part in parts.items() if part > NO_TIME
         )
         nodes = with_parts(nodes, wait_name(loop), causes)
     untimed = loop.per_step(loop.untimed)
@@ -186,4 +187,4 @@ def _in_workers(loop: Loop) -> tuple[Node, ...]:
         return nodes
     nodes += _our_cost(loop.fetch_overhead, loop.fetching)
     untimed = loop.fetching - sum(loop.costs(loop.loading).values())
-    return (*nodes, Node(UNTIMED, None, untimed, untimed)) if untimed > _ROUNDING else nodes
+    return (*nodes, Node(UNTIMED, None, untimed, untimed)) if untimed > NO_TIME else nodes

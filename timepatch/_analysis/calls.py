@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import LAYER_STAGES, STAGES
 from timepatch._tables.arrays import (
     NONE,
     Flags,
@@ -19,7 +19,7 @@ from timepatch._tables.arrays import (
     sums,
 )
 
-COMPUTING = ("batch_transform", "forward", "loss", "backward", "optimizer")
+COMPUTING = (*LAYER_STAGES, "backward", "optimizer")
 
 
 def place_of(stage: str) -> int:
@@ -70,11 +70,7 @@ class Calls:
         return chosen
 
     def of_loader(self, loader: str | None) -> Flags:
-        loaders = self.table.labels("loader")
-        chosen: Flags = self.table["loader"] == (
-            loaders.index(loader) if loader in loaders else np.nan
-        )
-        return chosen
+        return self.table.is_among("loader", loader)
 
     def waits_for(self, loader: str | None) -> Flags:
         """The main process's waits for that loader's batches."""

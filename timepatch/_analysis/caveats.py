@@ -12,7 +12,6 @@ from timepatch._analysis.condense import condense
 from timepatch._analysis.ending import about_folder
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.ranks import missing_ranks
-from timepatch._analysis.recorded import environment_of
 from timepatch._analysis.units import count, listed, percent, seconds
 from timepatch._tables.arrays import Floats, Table, ratio, total
 from timepatch._tables.schema import Recording
@@ -34,13 +33,12 @@ _FEWER_LAYERS = " A smaller depth times fewer layers."
 
 
 def about_recording(recording: Recording, rank: int) -> Iterator[str]:
-    environment = environment_of(recording, rank)
+    environment = recording.environment_of(rank)
     if missing := missing_ranks(recording):
         size = recording.environment["world_size"]
         which = f"rank {missing[0]} is" if len(missing) == 1 else f"ranks {listed(missing)} are"
         yield f"Of this job's {size} ranks, {which} missing here: load every rank's file together."
-    every_rank = (recording.environment.get("ranks") or {0: environment}).values()
-    if any(one.get("truncated") for one in every_rank):
+    if any(one.get("truncated") for one in recording.rank_environments.values()):
         yield "Recording stopped early, at max_events; later steps are not included."
     by_reason = defaultdict(list)
     for name, reason in (environment.get("not_measured") or {}).items():
@@ -114,10 +112,7 @@ def _about_loop_overhead(loop: Loop) -> Iterator[str]:
 def _about_gaps(recording: Recording, rank: int) -> Iterator[str]:
     """Time between loops belongs to no step, so no table shows what of it is untimed."""
 
-    def of_rank(table: Table) -> Table:
-        return table.take(table.in_rank(rank))
-
-    steps, epochs = of_rank(Table.of(recording.steps)), of_rank(Table.of(recording.epochs))
+    steps, epochs = (Table.of(table).of_rank(rank) for table in (recording.steps, recording.epochs))
     steps = steps.take(~np.isnan(steps["start"] + steps["duration"]))
     if len(steps) < 2:
         return
@@ -126,7 +121,7 @@ def _about_gaps(recording: Recording, rank: int) -> Iterator[str]:
     def between(starts: Floats, times: Floats) -> float:
         return total(times[(starts > first) & (starts < last)])
 
-    calls = of_rank(condense(recording).calls)
+    calls = condense(recording).calls.of_rank(rank)
     calls = calls.take(np.isnan(calls["step"]) & np.isnan(calls["worker"]))
     untimed = last - first - total(steps["duration"])
     untimed -= between(calls["start"], calls["self_time"] + calls["overhead"])
@@ -144,14 +139,14 @@ def _about_overhead(recording: Recording, rank: int) -> Iterator[str]:
     """For a run with no steps, and for files that have only a rough total of our cost."""
     table, steps = condense(recording).calls, Table.of(recording.steps)
     calls = Calls(table.take(table.in_rank(rank) & np.isnan(table["worker"])))
-    steps = steps.take(steps.in_rank(rank))
+    steps = steps.of_rank(rank)
     measured, in_calls = total(calls.table["overhead"]), total(calls.table["self_time"])
     timed = count(total(calls.count), "call")
     if measured or total(steps["overhead"]):
         if not len(steps) and measured >= _NOTED_OVERHEAD * in_calls:
             yield f"Timing {timed} added {seconds(measured)} to them, which these times leave out."
         return
-    rough = environment_of(recording, rank).get("overhead") or 0.0
+    rough = recording.environment_of(rank).get("overhead") or 0.0
     share = min(ratio(rough, max(in_calls, total(steps["duration"]))), 1.0)
     if share >= _NOTED_OVERHEAD:
         layers = total(calls.count[calls.in_stage("forward", "backward")])

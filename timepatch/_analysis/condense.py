@@ -26,6 +26,7 @@ from timepatch._tables.arrays import (
     positions,
     sums,
 )
+from timepatch._tables.kept_steps import FIRST_STEPS, RANDOM_PER_SLOW
 from timepatch._tables.loop_thread import loop_threads
 from timepatch._tables.schema import Recording
 
@@ -35,10 +36,6 @@ MOST_ROWS = 40_000
 _FEWEST_STEPS = 32
 # The share of the steps that stay each time there are too many. Halving would waste the room.
 _SHRINK = 0.75
-# For each slow step that keeps its calls, this many random ones do.
-_RANDOM_PER_SLOW = 4
-# A loop's first steps always keep their calls, to show what warm-up was spent on.
-_FIRST_STEPS = 8
 # A call in a step that takes this long is not merged, so that a slow sample keeps its index.
 _LONG_CALL = 10e-3
 # Calls in no step are merged in runs of this many, which leaves enough rows to judge their noise.
@@ -179,8 +176,8 @@ class _Thinning:
         self._place = np.zeros(len(steps))
         for rows in groups(numbered(steps["rank"], steps["loader"])).values():
             slowest = np.minimum(_order(-steps["duration"][rows]), _order(-fetching[rows]))
-            self._place[rows] = np.minimum(_order(chance[rows]), _RANDOM_PER_SLOW * slowest)
-            self._place[rows[:_FIRST_STEPS]] = 0
+            self._place[rows] = np.minimum(_order(chance[rows]), RANDOM_PER_SLOW * slowest)
+            self._place[rows[:FIRST_STEPS]] = 0
         self._places = int(self._place.max(initial=0)) + 1
 
     @property

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import step_rows
-from timepatch._recording.stages import LOADING
+from timepatch._recording.stages import LAYER_STAGES, LOADING, RARE_STAGES
 from timepatch._tables.arrays import (
     NONE,
     Flags,
@@ -39,8 +39,6 @@ _ALIKE = 1.2
 _UNLIKE = 2.0
 _SHORTEST = 1e-9  # a clock's tick; nothing shorter has a logarithm worth taking
 _CLASSES = 1024  # more than twice as many as any lengths can span, so that kinds never meet
-_LAYERS = ("batch_transform", "forward", "loss")
-_RARE = ("gc", "compile", "checkpoint")  # timed in every step, though they may be seen in few
 
 
 def recorded_in_detail(recording: Recording, steps: Table) -> Flags:
@@ -212,12 +210,12 @@ def _only_in_detail(calls: Calls, in_coarse_step: Flags) -> Flags:
         found: Flags = np.append(calls.with_children(chosen), False)[calls.parent]
         return found
 
-    is_layer, is_backward = calls.in_stage(*_LAYERS), calls.in_stage("backward")
+    is_layer, is_backward = calls.in_stage(*LAYER_STAGES), calls.in_stage("backward")
     found = calls.in_stage(*LOADING) | (is_layer & inside(is_layer | is_backward))
     found |= is_backward & inside(is_backward)
     kind = numbered(calls.name, calls.stage, calls.in_worker)
     is_inner = inside(found | is_layer | is_backward | calls.in_stage("wait")) | calls.in_worker
-    return found | (is_inner & ~np.isin(kind, kind[in_coarse_step]) & ~calls.in_stage(*_RARE))
+    return found | (is_inner & ~np.isin(kind, kind[in_coarse_step]) & ~calls.in_stage(*RARE_STAGES))
 
 
 def _best(examples: Flags, is_steady: Flags, kind: Integers) -> Flags:

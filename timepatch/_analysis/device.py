@@ -47,7 +47,7 @@ class DeviceWork:
         self.is_computing = self.in_stage(*COMPUTING)
 
     def in_stage(self, *stages: str) -> Flags:
-        return _in_stage(self.rows, *stages)
+        return self.rows.is_among("stage", *stages)
 
     def by_step(self, values: Floats) -> Floats:
         """Values of stretches, added up for each step."""
@@ -162,12 +162,12 @@ def _work(rows: Table) -> Floats:
     """
     is_behind = np.maximum(rows["lag"], rows["end_lag"]) >= _CLEARLY_BEHIND
     at_most = rows["device_time"] - rows["starved_time"]
-    return np.where(_in_stage(rows, *COMPUTING) & is_behind, at_most, rows["busy_time"])
+    return np.where(rows.is_among("stage", *COMPUTING) & is_behind, at_most, rows["busy_time"])
 
 
 def _is_wait(rows: Table) -> Flags:
     """The driver may hold up a copy of memory that is not pinned, even with `non_blocking`."""
-    was_held = _in_stage(rows, "to_device") & _outlasts_backlog(rows)
+    was_held = rows.is_among("stage", "to_device") & _outlasts_backlog(rows)
     was_held &= rows["lag"] >= _CLEARLY_BEHIND
     is_wait: Flags = (rows["blocks"] == 1) | was_held
     return is_wait
@@ -177,11 +177,6 @@ def _outlasts_backlog(rows: Table) -> Flags:
     """Whether the host stayed in the stretch until the device had done all that came before."""
     outlasts: Flags = rows["duration"] >= (1 - _ENDS_TOGETHER) * rows["lag"]
     return outlasts
-
-
-def _in_stage(rows: Table, *stages: str) -> Flags:
-    codes = [code for code, stage in enumerate(rows.labels("stage")) if stage in stages]
-    return np.isin(rows["stage"], codes)
 
 
 def _containing(start: Floats, length: Floats, instants: Floats) -> Integers:

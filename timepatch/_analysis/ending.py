@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from timepatch._analysis.recorded import environment_of
 from timepatch._analysis.units import count, listed, percent, seconds, size
 from timepatch._analysis.wording import file_name
 from timepatch._tables.arrays import Table, mean
@@ -19,13 +18,8 @@ _NEARLY_FULL = 0.8  # of the limit; workers and other programs may hold the rest
 
 def _facts(recording: Recording) -> dict[int, Mapping[str, Any]]:
     """By rank, for those that were monitored."""
-    each = (recording.environment.get("ranks") or {"": recording.environment}).values()
-    return {own["rank"]: own["monitor"] for own in each if own.get("monitor")}
-
-
-def _steps_of(recording: Recording, rank: int) -> Table:
-    steps = Table.of(recording.steps)
-    return steps.take(steps.in_rank(rank))
+    each = recording.rank_environments.items()
+    return {rank: own["monitor"] for rank, own in each if own.get("monitor")}
 
 
 def abrupt_end(recording: Recording) -> str | None:
@@ -35,7 +29,7 @@ def abrupt_end(recording: Recording) -> str | None:
     if not ended:
         return None
     rank = max(ended, key=lambda rank: every_rank[rank].get("memory") or 0)
-    facts, steps = every_rank[rank], _steps_of(recording, rank)
+    facts, steps = every_rank[rank], Table.of(recording.steps).of_rank(rank)
     if len(ended) == len(every_rank):
         who = "The run"
     else:
@@ -49,7 +43,7 @@ def abrupt_end(recording: Recording) -> str | None:
         when += f" ({place})"
     sentences = [f"{who} ended abruptly {when}, {seconds(facts['seconds'])} in"]
     memory = facts.get("memory") or _last(steps, "memory")
-    limits = environment_of(recording, rank).get("memory_limit") or {}
+    limits = recording.environment_of(rank).get("memory_limit") or {}
     if memory:
         sentences[0] += f", with {size(memory)} of memory in use"
         if len(ended) > 1:
@@ -80,17 +74,21 @@ def _place_in_epoch(recording: Recording, rank: int, step: float) -> str | None:
     return f"epoch {batches['epoch'][-1]:,.0f}, batch {batches['batch'][-1]:,.0f}"
 
 
+def about_damage(recording: Recording) -> str | None:
+    damaged = sum(len(facts.get("damaged") or ()) for facts in _facts(recording).values())
+    return f"Left out as damaged: {count(damaged, 'file')} of the folder." if damaged else None
+
+
 def about_folder(recording: Recording, rank: int) -> Iterator[str]:
-    every_rank = _facts(recording)
-    if not (facts := every_rank.get(rank)):
+    if not (facts := _facts(recording).get(rank)):
         return
-    steps = _steps_of(recording, rank)
+    steps = Table.of(recording.steps).of_rank(rank)
     if facts.get("state") == "running":
         yield "The run was still going when this was read."
     elif facts.get("state") == "finished" and not facts.get("is_complete"):
         yield "The run's last steps are missing: they could not be written."
-    if damaged := sum(len(own.get("damaged") or ()) for own in every_rank.values()):
-        yield f"Left out as damaged: {count(damaged, 'file')} of the folder."
+    if damage := about_damage(recording):
+        yield damage
     if missing := facts.get("missing_steps"):
         yield f"Missing from the folder, and from these figures: {count(missing, 'step')}."
     if thinned := np.count_nonzero(steps["thinned"] == 1):

@@ -9,7 +9,8 @@ import numpy as np
 from timepatch._analysis.condense import step_rows
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.rises import first_slow
-from timepatch._recording.stages import LOADING, STAGES
+from timepatch._analysis.thresholds import MOSTLY
+from timepatch._recording.stages import LOADING, STEP_PARTS
 from timepatch._tables.arrays import Flags, Floats, Table, mean, ratio, total
 
 _LEAST_LOST = 0.25  # seconds in all; less is a hiccup
@@ -20,11 +21,10 @@ _LASTING = 60.0  # seconds, before and after
 _A_PART = 0.02  # of a step
 _KEEPS_PACE = 0.3  # a part slows by no more than this share of what the guilty one does
 _FAR_SLOWER = 3.0  # times; no machine's speed wanders so far
-_MOSTLY = 0.5
 _TOGETHER = (("wait", "sampler", *LOADING), ("forward", "loss", "backward"))
 _PARTS = (
     *_TOGETHER,
-    *((stage,) for stage in (*STAGES, "other") if not any(stage in part for part in _TOGETHER)),
+    *((stage,) for stage in STEP_PARTS if not any(stage in part for part in _TOGETHER)),
 )
 
 
@@ -95,7 +95,7 @@ def _exact_step(loop: Loop, row: int, halfway: float) -> int:
 
 
 def _is_not_the_machine(loop: Loop, jump: Jump) -> bool:
-    if jump.queued_share(loop) >= _MOSTLY:
+    if jump.queued_share(loop) >= MOSTLY:
         return False
     if jump.late >= _FAR_SLOWER * jump.early:
         return True

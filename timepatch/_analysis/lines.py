@@ -27,7 +27,8 @@ from timepatch._tables.arrays import (
 from timepatch._tables.schema import PUBLIC_LINES, Recording, conform
 
 _IDENTITY = ("file", "line", "function", "inside", "in_worker")
-_LEAST_LEFT = 0.2  # of such a line: our cost is known only to within about this much
+# Of a line's time, when our cost is taken out of it: that cost is known only to about this much.
+_LEAST_LEFT = 0.2
 _MOSTLY_CALLS = 1.5  # a line with this many times its own time in all is mainly there for its calls
 
 
@@ -191,18 +192,14 @@ class _Lines:
         on_device = largest is not None and bool(self.rows["memory_on_device"][largest] == 1)
         alike = read[self.rows["memory_on_device"][read] == on_device]
 
-        def text(column: str) -> str | None:
-            code = self.rows.codes(column)[row]
-            return None if code == NONE else self.rows.labels(column)[code]
-
         return LineCost(
-            file=text("file") or "",
+            file=self.rows.text("file", row) or "",
             line=int(np.nan_to_num(self.rows["line"][row])),
-            function=text("function") or "",
-            code=text("code"),
-            inside=text("inside"),
+            function=self.rows.text("function", row) or "",
+            code=self.rows.text("code", row),
+            inside=self.rows.text("inside", row),
             in_worker=bool(self.rows["in_worker"][row] == 1),
-            library=text("library"),
+            library=self.rows.text("library", row),
             per_step=per_step,
             memory=None if largest is None else int(self.rows["memory"][largest]),
             memory_kept=known(mean(self.rows["memory_kept"][alike])),

@@ -326,11 +326,15 @@ class Loop:
         return sorted(devices[code] for code in used if devices[code] != "cpu")
 
     @property
+    def epochs_begun(self) -> int:
+        """How many were seen from their start."""
+        return int(np.count_nonzero(~np.isnan(self.epochs["iter_time"])))
+
+    @property
     def epoch_startup(self) -> float | None:
         """What an epoch pays before its steady state, where a start was seen."""
-        seen = np.count_nonzero(~np.isnan(self.epochs["iter_time"]))
         paid = total(self.epochs["iter_time"]) + total(self.waits.startup)
-        return paid / seen if seen else None
+        return paid / self.epochs_begun if self.epochs_begun else None
 
     @property
     def epoch_shutdown(self) -> float | None:

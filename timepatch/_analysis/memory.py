@@ -34,8 +34,8 @@ class MemoryUse:
 def memory_use(recording: Recording, rank: int) -> dict[str, MemoryUse]:
     """By place, for those that were measured."""
     tables = map(Table.of, (recording.steps, recording.batches))
-    steps, batches = (table.take(table.in_rank(rank)) for table in tables)
-    environment = _environment(recording, rank)
+    steps, batches = (table.of_rank(rank) for table in tables)
+    environment = recording.environment_of(rank)
     found = {}
     for place, columns in COLUMNS.items():
         if (peak := _largest(*(steps[column] for column in columns))) is not None:
@@ -46,13 +46,8 @@ def memory_use(recording: Recording, rank: int) -> dict[str, MemoryUse]:
 
 
 def memory_limit(recording: Recording, rank: int, place: str) -> int | None:
-    limit: int | None = (_environment(recording, rank).get("memory_limit") or {}).get(place)
+    limit: int | None = (recording.environment_of(rank).get("memory_limit") or {}).get(place)
     return limit
-
-
-def _environment(recording: Recording, rank: int) -> dict[str, Any]:
-    own: dict[str, Any] = recording.environment.get("ranks", {}).get(str(rank), {})
-    return own or recording.environment
 
 
 def _largest(*columns: Floats) -> int | None:

@@ -18,8 +18,7 @@ from timepatch._analysis.loader_costs import moving_time, without_waits_for_thre
 from timepatch._analysis.recorded import RecordedLoop
 from timepatch._analysis.waits import WaitCauses, split_waits
 from timepatch._tables.arrays import NONE, Floats, Integers, Table, mean, ratio, sums, total
-
-_CPU_COLUMNS = ("cpu_time", "process_cpu_time", "runqueue_time")
+from timepatch._tables.schema import CPU_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +196,7 @@ def _fetches_less_cpu(batches: Table, overhead: Floats) -> Table:
 def _with_cpu_times(table: Table, length: str) -> Table:
     """CPU time costs too much to read at every quick step. Give the rest the sample's share."""
     filled = {}
-    for name in _CPU_COLUMNS:
+    for name in CPU_COLUMNS:
         missing, sampled = np.isnan(table[name]) & ~np.isnan(table[length]), ~np.isnan(table[name])
         if missing.any() and sampled.any():
             as_quick = sampled & (table[length] <= table[length][missing].max())

@@ -31,28 +31,21 @@ class Phases:
 
 def evaluating(steps: Table) -> Flags:
     """Which of these steps are evaluation."""
-    modes = steps.labels("mode")
-    chosen: Flags = steps["mode"] == (modes.index("eval") if "eval" in modes else np.nan)
-    return chosen
-
-
-def _of_rank(table: Table, rank: int) -> Table:
-    return table.take(table.in_rank(rank))
+    return steps.is_among("mode", "eval")
 
 
 def saves_between_steps(recording: Recording, rank: int, since: float) -> Table:
     """The outermost calls that held up the loop to save a checkpoint, in no step."""
-    calls = _of_rank(condense(recording).calls, rank)
-    stages = calls.labels("stage")
-    saving = calls["stage"] == (stages.index("checkpoint") if "checkpoint" in stages else np.nan)
+    calls = condense(recording).calls.of_rank(rank)
+    saving = calls.is_among("stage", "checkpoint")
     saves = calls.take(saving & np.isnan(calls["worker"]) & np.isnan(calls["step"]))
     saves = saves.take((saves["on_loop_thread"] == 1) & (saves["start"] > since))
     return saves.take(positions(saves["id"], saves["parent"]) < 0)
 
 
 def run_phases(recording: Recording, rank: int) -> Phases:
-    steps = _of_rank(Table.of(recording.steps), rank)
-    epochs = _of_rank(Table.of(recording.epochs), rank)
+    steps = Table.of(recording.steps).of_rank(rank)
+    epochs = Table.of(recording.epochs).of_rank(rank)
     steps = steps.take(~np.isnan(steps["start"] + steps["duration"]))
     if not len(steps):
         return Phases()

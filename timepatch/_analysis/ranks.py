@@ -11,11 +11,11 @@ from timepatch._analysis.breakdown import stage_costs
 from timepatch._analysis.jumps import Jump, find_jump
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.noise import beyond_noise, error_of_mean
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._recording.stages import WAITS_FOR_RANKS
 from timepatch._tables.arrays import Flags, Floats, mean
 from timepatch._tables.schema import Recording
 
-_MOST_OF_A_JUMP = 0.5
 STRAGGLES = 0.15  # of a step; ranks on like machines with like data differ by less
 
 
@@ -30,6 +30,10 @@ class RankSummary:
     stages: dict[str, float]
     straggles: bool
 
+    @property
+    def title(self) -> str:
+        return f"rank {self.rank}{' (slowest)' if self.straggles else ''}"
+
 
 @dataclass(frozen=True, eq=False)
 class Straggler:
@@ -43,9 +47,8 @@ class Straggler:
 
 
 def missing_ranks(recording: Recording) -> list[int]:
-    environment = recording.environment
-    present = {int(rank) for rank in environment.get("ranks") or [environment.get("rank") or 0]}
-    return sorted(set(range(environment.get("world_size") or 1)) - present)
+    every_rank = range(recording.environment.get("world_size") or 1)
+    return sorted(set(every_rank).difference(recording.rank_environments))
 
 
 def side_by_side(loops: Sequence[Loop], straggler: Straggler | None) -> tuple[RankSummary, ...]:
@@ -98,7 +101,7 @@ def _slowed_rank(loops: Sequence[Loop]) -> Straggler | None:
         in_order = sorted(loops, key=growth.__getitem__)
         loop, typical = in_order[-1], in_order[(len(loops) - 1) // 2]
         is_slowest = loop is max(loops, key=lambda one: mean(works[one][jump.after(one)]))
-        if is_slowest and growth[loop] - growth[typical] >= _MOST_OF_A_JUMP * jump.rise:
+        if is_slowest and growth[loop] - growth[typical] >= MOSTLY * jump.rise:
             delay = loop.per_step(works[loop]) - typical.per_step(works[typical])
             return Straggler(loop, in_order[:-1], max(delay, 0.0), with_untimed, since=jump)
     return None

@@ -119,7 +119,7 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
             rank=rank,
             leader=leader,
             loader=named(source),
-            environment=environment_of(recording, rank),
+            environment=recording.environment_of(rank),
             steps=steps.take(rows),
             all_steps=all_steps.take(all_steps_of[number]) if is_thinned else steps.take(rows),
             batches=batches.take(own_batches),
@@ -128,11 +128,6 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
         )
         loops.append(loop)
     return loops
-
-
-def environment_of(recording: Recording, rank: int) -> Mapping[str, Any]:
-    ranks: Mapping[str, Mapping[str, Any]] = recording.environment.get("ranks") or {}
-    return ranks.get(str(rank), recording.environment)
 
 
 def _within(calls: Table, longest_step: float) -> Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 # Each limit is where rounding would give the next unit or digit: 0.9996 s is "1.00 s", and never
@@ -11,6 +12,8 @@ _ROUNDS_TO_ZERO_PERCENT = 0.005
 _WHOLE_FACTOR = 9.95
 _CLEAR_FACTOR = 1.195  # below 1.2x, one decimal would round away much of the gain
 _MINUTE, _HOUR = 60, 3600
+
+NOT_MEASURED = "-"  # in a table's cell
 
 
 def seconds(value: float) -> str:
@@ -24,6 +27,10 @@ def seconds(value: float) -> str:
     if size < 2 * _MINUTE:
         return f"{figure(value)} s"
     return f"{figure(value / _MINUTE)} min" if size < 2 * _HOUR else f"{figure(value / _HOUR)} h"
+
+
+def seconds_if_measured(value: float | None) -> str:
+    return NOT_MEASURED if value is None or math.isnan(value) else seconds(value)
 
 
 def size(value: float) -> str:

@@ -15,13 +15,13 @@ from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change, faster
 from timepatch._analysis.rules.rule import WORTH_TRYING, RuleResult
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._analysis.wording import in_loop, in_words, line_name, quoted
 from timepatch._tables.arrays import ratio
 
 _NEARLY_ALL_STEP_TIME = 0.95  # a loop with this share speaks for the whole run
 _LOSES_A_TIE = 0.99  # a rule that explains the same time has more to say about it
-_MOSTLY = 0.5  # a share that outweighs all the rest together
 _CLEARLY_MORE = 0.01  # of a step; predicted savings that differ by less are alike
 _NO_RULE_OF_THEIR_OWN = ("call", "callback", "checkpoint")  # stages
 _TRY_TUNE = "To find which fixes work on this job, use timepatch.tune() or `timepatch tune`."
@@ -51,7 +51,7 @@ def verdict(loop: Loop, share_of_run: float, results: Sequence[RuleResult]) -> s
 
 
 def _is_most_of(cause: RuleResult, share: float) -> bool:
-    return cause.finding.location is not None and cause.share_explained >= _MOSTLY * share
+    return cause.finding.location is not None and cause.share_explained >= MOSTLY * share
 
 
 def _fixes(cause: RuleResult | None, results: Sequence[RuleResult]) -> list[str]:
@@ -91,7 +91,7 @@ def _untimed_code(loop: Loop, untimed: float) -> str:
     lines = [line for line in line_costs(loop) if line.inside is None and not line.in_worker]
     if not lines:
         return "code that is not timed. Pass its objects to profile(), or use timepatch.span()."
-    if sum(line.per_step for line in lines) < _MOSTLY * untimed:
+    if sum(line.per_step for line in lines) < MOSTLY * untimed:
         return "unexplained: it is in no timed call or line. Narrow it down with timepatch.span()."
     slowest = f"{seconds(lines[0].per_step)}, is {quoted(lines[0])}"
     if guilty_line(loop, UNTIMED):

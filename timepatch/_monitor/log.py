@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from timepatch._faults import warn
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import STEP_PARTS
 
 Figures = dict[str, float]
 
@@ -77,7 +77,7 @@ def _named(figures: Mapping[str, float]) -> Figures:
     named: Figures = {"step": int(figures["step"])}
     for name, value in figures.items():
         if name not in ("step", "steps") and math.isfinite(value):
-            group = "stages/" if name in (*STAGES, "other") else ""
+            group = "stages/" if name in STEP_PARTS else ""
             named[f"{_PREFIX}{group}{name}"] = value
     return named
 

@@ -16,11 +16,11 @@ from timepatch._analysis.breakdown import Breakdown
 from timepatch._analysis.diagnosis import diagnose
 from timepatch._analysis.lines import LineCost
 from timepatch._analysis.tree import Node
-from timepatch._analysis.wording import with_type
+from timepatch._analysis.wording import shortened, with_type
 from timepatch._output.plots import figures
 from timepatch._output.text import branches, folding, memory, rates, totals
 from timepatch._output.text.page import templates
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import STEP_PARTS
 from timepatch._storage.atomic import check_writable, replacing
 from timepatch._storage.paths import GivenPath, destination
 from timepatch._tables.schema import Recording
@@ -31,7 +31,6 @@ _MOST_KEEPERS = 15  # layers, of those that keep the most for backward
 _OPEN_DEPTH = 1  # deeper rows start folded, so that the page opens on an overview
 _SLOW_LINE = 0.1  # of the whole; the rows above such a line start open
 _SMALLEST_OWN_TIME = 0.001  # of the whole; less gets no "(itself)" row
-_NOT_MEASURED = "-"
 
 
 @dataclass
@@ -83,7 +82,7 @@ def _render(recording: Recording) -> str:
         keepers=_keepers(recording, diagnosis.breakdowns[0].rank) if loops else [],
         loops=[(loop, list(_trees(loop, _MOST_LAYERS // loops))) for loop in diagnosis.breakdowns],
         outside=_call_tree(outside, diagnosis.outside, "total") if diagnosis.outside else None,
-        rank_stages=[stage for stage in (*STAGES, "other") if stage in measured],
+        rank_stages=[stage for stage in STEP_PARTS if stage in measured],
         pictures={kind: Markup(figures.inline_svg(recording, kind, diagnosis)) for kind in kinds},
         no_pictures=figures.NEEDS_MATPLOTLIB,
         environment=recording.environment,
@@ -97,9 +96,9 @@ def _keepers(recording: Recording, rank: int) -> list[list[str]]:
     layers = layers[(layers["rank"] == rank) & (layers["saved_bytes"].fillna(0) > 0)]
     largest = layers.sort_values("saved_bytes", ascending=False, kind="stable").head(_MOST_KEEPERS)
     texts = largest[["name", "type", "input_shape", "output_shape"]].astype(object)
-    rows = texts.where(texts.notna(), _NOT_MEASURED).to_numpy().tolist()
+    rows = texts.where(texts.notna(), units.NOT_MEASURED).to_numpy().tolist()
     return [
-        [*map(_shortened, row), units.size(saved)]
+        [*(shortened(cell, _LONGEST_NAME) for cell in row), units.size(saved)]
         for row, saved in zip(rows, largest["saved_bytes"], strict=True)
     ]
 
@@ -107,20 +106,18 @@ def _keepers(recording: Recording, rank: int) -> list[list[str]]:
 def _template() -> jinja2.Template:
     environment = templates()
     environment.filters.update(
-        seconds=_seconds, percent=units.percent, figure=units.figure, counted=units.count
+        seconds=units.seconds_if_measured,
+        percent=units.percent,
+        figure=units.figure,
+        counted=units.count,
     )
     return environment.get_template("report.html")
 
 
-def _seconds(time: float | None) -> str:
-    return _NOT_MEASURED if time is None else units.seconds(time)
-
-
 def _trees(loop: Breakdown, most_layers: int) -> Iterator[_Tree]:
     layers = branches.layers(loop.main, 0.0, loop.lines_in(loop.main))
-    workers = units.count(loop.workers, "worker") if loop.workers else "Workers"
     for title, nodes in (
-        (f"{workers}, beside the loop", loop.in_workers),
+        (loop.workers_title, loop.in_workers),
         ("Main process", loop.main),
         ("Other threads, beside the loop", loop.in_threads),
     ):
@@ -129,7 +126,7 @@ def _trees(loop: Breakdown, most_layers: int) -> Iterator[_Tree]:
     if layers:
         title = f"Layers, on {units.listed(loop.accelerators)}" if loop.accelerators else "Layers"
         rows = [
-            (depth, layer, [*map(_seconds, layer.times)], layer.weight)
+            (depth, layer, [*map(units.seconds_if_measured, layer.times)], layer.weight)
             for depth, layer in folding.fold(layers, most_layers, floor=0.0)
         ]
         yield _Tree(title, ["forward", "backward"], _nested(rows, loop.step_time, loop.layer_types))
@@ -139,7 +136,7 @@ def _trees(loop: Breakdown, most_layers: int) -> Iterator[_Tree]:
             (
                 0,
                 replace(total, stage="forward"),
-                [f"{number:,}", *map(_seconds, total.times)],
+                [f"{number:,}", *map(units.seconds_if_measured, total.times)],
                 total.weight,
             )
             for _, number, total in types[:_MOST_CALLS]
@@ -159,7 +156,12 @@ def _call_tree(
     whole = folding.total_time(nodes)
     roots = branches.pipeline(nodes, _SMALLEST_OWN_TIME * whole, without_layers, lines)
     rows = [
-        (depth, one, [one.kind, *map(_seconds, one.times[: len(clocks)])], one.times[0] or 0)
+        (
+            depth,
+            one,
+            [one.kind, *map(units.seconds_if_measured, one.times[: len(clocks)])],
+            one.times[0] or 0,
+        )
         for depth, one in folding.fold(roots, _MOST_CALLS, floor=0.0)
     ]
     return _Tree(title, ["stage", *clocks], _nested(rows, whole, {}))
@@ -174,7 +176,7 @@ def _nested(
     for depth, branch, cells, time in flat:
         share = time / whole if whole else 0.0
         row = _Row(
-            _shortened(with_type(branch.name, types)),
+            shortened(with_type(branch.name, types), _LONGEST_NAME),
             cells,
             share,
             folding.share_text(branch, share),
@@ -190,11 +192,6 @@ def _nested(
 def _has_slow_line(branch: folding.Branch, least: float) -> bool:
     heavy = (child for child in branch.children if child.weight >= least)
     return any(child.line or _has_slow_line(child, least) for child in heavy)
-
-
-def _shortened(name: str) -> str:
-    half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

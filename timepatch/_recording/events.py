@@ -1,4 +1,4 @@
-"""Names that the runtime's probes write, and that the rules look for."""
+"""Names that the probes write, and that the rules look for."""
 
 # Rows of the stage `gc`.
 COLLECTION = "garbage collection"
@@ -13,6 +13,12 @@ FIRST_COMPILE = "compile"
 BACKWARD_COMPILE = "backward_compile"
 RECOMPILE = "recompile"
 RECOMPILE_LIMIT = "recompile_limit"
+
+# Kinds of event that are there to say which line of the user's did something.
+ASKED_TO_COLLECT = "gc"
+CHECKPOINT = "checkpoint"
+EVALUATION = "evaluation"
+NEW_PASS = "pass"
 
 # Written after a dry run. Its detail is JSON, which `_analysis/rates.py` describes.
 FLOP_COUNT = "flop_count"

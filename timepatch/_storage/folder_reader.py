@@ -18,12 +18,12 @@ from timepatch._storage.layout import MAX_ROWS, Refused
 from timepatch._storage.parts import SCHEMAS, Part, concatenated, numbers, read_part, with_column
 from timepatch._storage.paths import GivenPath, shown
 from timepatch._storage.plausible import Ancestry, check_rows, checked_ranks
-from timepatch._storage.reader import as_frame, named_errors
+from timepatch._storage.reader import as_frame, named_errors, with_known_stages
 from timepatch._tables.arrays import NONE, positions
 from timepatch._tables.labels import with_labels
 from timepatch._tables.merge import merge
 from timepatch._tables.packing import PackedTable
-from timepatch._tables.schema import CALLS, INTEGER, STEPS, TABLES, Recording, conform
+from timepatch._tables.schema import INTEGER, STEPS, TABLES, Recording, conform
 from timepatch._tables.stretches import STRETCH_ROWS
 
 Result = TypeVar("Result")
@@ -187,11 +187,8 @@ def _checked(
             some = with_column(every_call.take(order[rows]), "id", rows, INTEGER)
             parents = np.where(parent[rows] == NONE, np.nan, parent[rows])
             calls = typed(with_column(some, "parent", parents, INTEGER), "calls")
-            if not set(STAGES).issuperset(calls["stage"].cat.categories):  # of a later release
-                known = calls["stage"].astype(object).where(calls["stage"].isin(STAGES), "call")
-                calls = conform(calls.assign(stage=known), CALLS)
             ancestry.add(calls)
-            packed.append(PackedTable(calls))
+            packed.append(PackedTable(with_known_stages(calls)))
         ancestry.check()
         del every_call
     tables = {

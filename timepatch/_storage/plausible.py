@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from timepatch._recording.stages import STAGES
 from timepatch._storage.layout import MAX_ROWS, Refused
-from timepatch._tables.schema import SECONDS
+from timepatch._tables.schema import MAX_WORKERS, SECONDS
 
 MAX_RANKS = 1_000_000  # several times the largest jobs that anyone runs
-MAX_WORKERS = 10_000  # of one loader; the largest machines have some hundreds of cores
 MAX_SECONDS = 10 * 365 * 86_400
 MAX_COUNT = 2**53  # the analysis holds whole numbers in floats, which are exact up to here
 _ROUNDING = 1e-6  # how far below zero a difference of two times may come out

@@ -49,12 +49,8 @@ def _recording_in(file: BinaryIO) -> Recording:
     for calls in _call_slices(own, embedded.pop(CALL_DETAILS, None)):
         check_rows(calls, "calls", CALLS, ranks)
         ancestry.add(calls)
-        # A stage that a later release added is, to this one, just a call.
-        if unknown := set(calls["stage"].cat.categories).difference(STAGES):
-            later_stages |= unknown
-            stages = calls["stage"].astype(object).mask(calls["stage"].isin(unknown), "call")
-            calls = conform(calls.assign(stage=stages), CALLS)
-        packed.append(PackedTable(calls))
+        later_stages |= _later_stages(calls)
+        packed.append(PackedTable(with_known_stages(calls)))
     ancestry.check()
     tables = {name: _whole(table, TABLES[name]) for name, table in embedded.items()}
     if later_stages:
@@ -67,6 +63,18 @@ def _recording_in(file: BinaryIO) -> Recording:
         environment=with_labels(header["environment"]),
         **tables,
     )
+
+
+def with_known_stages(calls: pd.DataFrame) -> pd.DataFrame:
+    """A stage that a later release added is, to this one, just a call."""
+    if not (later := _later_stages(calls)):
+        return calls
+    stages = calls["stage"].astype(object).mask(calls["stage"].isin(later), "call")
+    return conform(calls.assign(stage=stages), CALLS)
+
+
+def _later_stages(calls: pd.DataFrame) -> set[str]:
+    return set(calls["stage"].cat.categories).difference(STAGES)
 
 
 def _call_slices(own: pq.ParquetFile, details: pq.ParquetFile | None) -> Iterator[pd.DataFrame]:
@@ -180,9 +188,8 @@ def check_table(
     types = {field.name: field.type for field in table.schema_arrow}
     required = layout.REQUIRED.get(name, "").split() if required is None else required
     for column, dtype in columns.items():
-        if (column in types or column in required) and types.get(column) != layout.ARROW_TYPES[
-            dtype
-        ]:
+        is_expected = column in types or column in required
+        if is_expected and types.get(column) != layout.ARROW_TYPES[dtype]:
             raise Refused(f"is damaged: its column {column!r} is missing or has another type")
 
 

@@ -14,8 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from timepatch._recording import events, memory
+from timepatch._recording.stages import RARE_STAGES
 from timepatch._storage.parts import Part, is_among, numbers, with_column
 from timepatch._tables.arrays import NONE, Flags, Floats, inherited, pick, positions, sums
+from timepatch._tables.kept_steps import FIRST_STEPS, RANDOM_PER_SLOW
 from timepatch._tables.schema import FLAG, INTEGER, SECONDS
 
 # What a rank keeps. A report on this much takes a few seconds.
@@ -25,11 +27,8 @@ MOST_STEPLESS_CALLS = 100_000
 # Steps stay or go in stretches of this many, so that workers' rounds and short periods still show.
 STRETCH = 500
 
-_FIRST_STEPS = 8  # they keep their detail, to show what warm-up was spent on
-_RANDOM_PER_SLOW = 4  # for each slow step that keeps its detail, this many others do
 # Multiples of the golden ratio spread evenly, and fall in with no period of the program's.
 _GOLDEN = (5**0.5 - 1) / 2
-_RARE_STAGES = ("gc", "compile", "checkpoint")
 _RARE_EVENTS = (
     *(events.FIRST_COMPILE, events.BACKWARD_COMPILE, events.RECOMPILE, events.RECOMPILE_LIMIT),
     *(memory.BROADCAST, memory.KEPT, memory.OUT_OF_MEMORY),
@@ -87,8 +86,8 @@ def _thin_steps(part: Part, shares: Shares, spared_from: float) -> None:
     is_bare = (number // STRETCH * _GOLDEN % 1 >= shares.steps) & (number < spared_from)
     is_bare |= numbers(steps, "thinned") == 1
     slowest_first = np.argsort(np.argsort(-numbers(steps, "duration"))) / len(steps)
-    place = np.minimum(_chance(number), _RANDOM_PER_SLOW * slowest_first)
-    loses_detail = is_bare | ((place >= shares.detail) & (number >= _FIRST_STEPS))
+    place = np.minimum(_chance(number), RANDOM_PER_SLOW * slowest_first)
+    loses_detail = is_bare | ((place >= shares.detail) & (number >= FIRST_STEPS))
     steps = with_column(steps, "detailed", (numbers(steps, "detailed") != 0) & ~loses_detail, FLAG)
     part["steps"] = with_column(steps, "thinned", is_bare, FLAG)
 
@@ -129,7 +128,7 @@ def _without(calls: pa.Table, is_coarse: Flags) -> pa.Table:
 
 def _is_in_every_step(calls: pa.Table) -> Flags:
     is_wait = is_among(calls, "stage", ("wait",)) & np.isnan(numbers(calls, "worker"))
-    return is_wait | is_among(calls, "stage", _RARE_STAGES)
+    return is_wait | is_among(calls, "stage", RARE_STAGES)
 
 
 def _is_loose(calls: pa.Table) -> Flags:

@@ -17,7 +17,9 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Numbers = Floats | Integers
+Columns = dict[str, Integers]
 NONE = -1
+FOREVER = int(np.iinfo(np.int64).max)  # later than any moment
 
 # A table of positions may have this many entries for each key that is stored or looked up.
 _DENSE = 8
@@ -39,7 +41,7 @@ class Table:
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Table:
         return cls(
-            lambda name: _floats(frame[name]),
+            lambda name: as_floats(frame[name]),
             lambda name: frame[name].cat.categories.tolist(),
             len(frame),
         )
@@ -63,6 +65,22 @@ class Table:
         """What the codes of a text column stand for."""
         return self._labels(name)
 
+    def text(self, name: str, row: int) -> str | None:
+        """One value of a text column."""
+        code = self.codes(name)[row]
+        return None if code == NONE else self.labels(name)[code]
+
+    def is_among(self, name: str, *texts: str | None) -> Flags:
+        """Which rows have one of these in a text column. A missing value matches nothing."""
+        chosen = np.zeros(len(self), dtype=bool)
+        for code, label in enumerate(self.labels(name)):
+            if label in texts:
+                chosen |= self[name] == code
+        return chosen
+
+    def of_rank(self, rank: int) -> Table:
+        return self.take(self.in_rank(rank))
+
     def in_rank(self, rank: int) -> Flags:
         """Which rows are this rank's. A row without a rank is rank 0's."""
         chosen: Flags = np.fmax(self["rank"], 0) == rank
@@ -84,7 +102,8 @@ class Table:
         return self._columns[name] if name in self._columns else self._read(name)
 
 
-def _floats(column: pd.Series[Any]) -> Floats:
+def as_floats(column: pd.Series[Any]) -> Floats:
+    """Text is its category's code."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes = column.cat.codes.to_numpy()
         return np.where(codes < 0, np.nan, codes.astype(np.float64))

@@ -12,7 +12,7 @@ import pandas as pd
 
 from timepatch._recording.rows import MARK_LABELS, Snapshot
 from timepatch._tables import schema
-from timepatch._tables.arrays import NONE, Integers, positions
+from timepatch._tables.arrays import NONE, Columns, Integers, positions
 from timepatch._tables.calls_table import CallsTable
 from timepatch._tables.device_stretches import device_stretches_table
 from timepatch._tables.events import events_table, layers_table
@@ -20,10 +20,10 @@ from timepatch._tables.labels import as_text, with_labels
 from timepatch._tables.lines_table import lines_table
 from timepatch._tables.loads import Loads
 from timepatch._tables.memory import worker_memory
-from timepatch._tables.notes import CPU_COLUMNS, Columns, integers
+from timepatch._tables.notes import integers
 from timepatch._tables.packing import MISSING, as_flags, as_integers, as_seconds
 from timepatch._tables.run import Run, RunCache
-from timepatch._tables.schema import Recording, conform
+from timepatch._tables.schema import CPU_COLUMNS, Recording, conform
 from timepatch._tables.steps_table import step_columns
 from timepatch._tables.timeline import Timeline
 

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from timepatch._recording import rows as raw
-from timepatch._tables.arrays import NONE, Integers, inherited, pick, positions, sums
+from timepatch._tables.arrays import FOREVER, NONE, Integers, inherited, pick, positions, sums
 from timepatch._tables.segments import UNMEASURED, Segments
 
 
@@ -162,7 +162,7 @@ def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> ProcessCall
 
     duration, device_time = own(calls.duration), own(calls.device_time)
     measured = sums(row, calls.device_time[nodes] != UNMEASURED, len(pairs))
-    start = np.full(len(pairs), np.iinfo(np.int64).max)
+    start = np.full(len(pairs), FOREVER)
     np.minimum.at(start, row, segments.start[nodes])
     for level in _deepest_first(above):
         np.minimum.at(start, above[level], start[level])

@@ -15,11 +15,11 @@ import pandas as pd
 from timepatch._recording.rows import NO_KEY
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables import schema, stretches
-from timepatch._tables.arrays import NONE, Flags, Integers, inherited, pick
+from timepatch._tables.arrays import FOREVER, NONE, Columns, Flags, Integers, inherited, pick
 from timepatch._tables.calls import ProcessCalls
 from timepatch._tables.labels import as_text
 from timepatch._tables.loads import Loads
-from timepatch._tables.notes import Columns, concatenated
+from timepatch._tables.notes import concatenated
 from timepatch._tables.packing import Packed, as_flags, as_integers, as_seconds
 from timepatch._tables.pieces import Piece
 from timepatch._tables.processes import STAGE, Process
@@ -91,7 +91,7 @@ class CallsTable:
         times = np.sort(np.concatenate([np.empty(0, np.int64), *samples.values()]))
         place = {piece: number for number, piece in enumerate(self._pieces)}
         begun: dict[Piece, Columns] = {}
-        for end in (*times[_SAMPLES_PER_SLICE::_SAMPLES_PER_SLICE], np.iinfo(np.int64).max):
+        for end in (*times[_SAMPLES_PER_SLICE::_SAMPLES_PER_SLICE], FOREVER):
             for piece in [piece for piece, start in unread.items() if start < end]:
                 begun[piece] = read(piece)
                 del unread[piece]

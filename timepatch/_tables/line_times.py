@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from timepatch._recording import marks as raw
 from timepatch._recording.rows import NODE
-from timepatch._tables.arrays import NONE, Flags, Integers, numbered, pick, positions, sums
+from timepatch._tables.arrays import NONE, Columns, Flags, Integers, numbered, pick, positions, sums
 from timepatch._tables.intervals import containing
 from timepatch._tables.segments import Segments
 
@@ -18,7 +18,6 @@ MARK_TYPE = np.dtype(
     + [(name, np.int32) for name in ("line", "beneath", "state")]
 )
 MarkArray = NDArray[np.void]
-Columns = dict[str, Integers]
 
 # What a row of times is about. Its `site` is that of the timed call around it, or NONE.
 KEYS = ("step", "line", "site", "beneath", "state")

@@ -11,12 +11,11 @@ import pandas as pd
 
 from timepatch._recording.marks import IN_LIBRARY, NO_LINE, OUTSIDE, UNSEEN, WATCHED, SourceLine
 from timepatch._tables import schema
-from timepatch._tables.arrays import NONE, Integers, pick, sums
+from timepatch._tables.arrays import FOREVER, NONE, Columns, Integers, pick, sums
 from timepatch._tables.labels import as_text
 from timepatch._tables.line_times import (
     MARK_TYPE,
     Calls,
-    Columns,
     MarkArray,
     Stretches,
     added_up,
@@ -35,7 +34,6 @@ from timepatch._tables.unseen_lines import with_estimates
 
 Key = TypeVar("Key", bound=Hashable)
 
-_FOREVER = np.iinfo(np.int64).max
 _BACKWARD, _BACKWARD_NAME = -2, "torch.autograd.backward"  # stands for the site of a hook's node
 # A library is named if it took this share of the runs in which calls were timed, and if those runs
 # were not far quicker than the line's others.
@@ -132,7 +130,7 @@ def _times_on(
     """A piece of the process's calls at a time, each with the marks up to its last call's end."""
     times = np.maximum.accumulate(marks["time"])
     pieces: list[Piece | None] = [*process.pieces] or [None]
-    cuts = [0, *itertools.accumulate((p.latest for p in process.pieces[:-1]), max), _FOREVER]
+    cuts = [0, *itertools.accumulate((p.latest for p in process.pieces[:-1]), max), FOREVER]
     with_lines = np.array([NONE])
     for piece, span in zip(pieces, itertools.pairwise(cuts), strict=True):
         first, last = np.searchsorted(times, span, side="right")

@@ -27,7 +27,7 @@ def loop_threads(recording: Recording) -> dict[int, tuple[int, int]]:
     """Each rank's loop, as a pid and a thread. A rank with calls only in workers has none."""
     stored = recording.steps[["rank", "pid", "thread"]].dropna().drop_duplicates("rank")
     found = {int(rank): (int(pid), int(thread)) for rank, pid, thread in stored.to_numpy()}
-    ranks = len(recording.environment.get("ranks") or [0])
+    ranks = len(recording.rank_environments)
     return found if len(found) >= ranks else _from_calls(recording) | found
 
 

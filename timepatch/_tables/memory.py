@@ -7,10 +7,10 @@ from collections import defaultdict
 import numpy as np
 
 from timepatch._recording.memory import ESTIMATED, ON_DEVICE, POLLED, WorkerReading
-from timepatch._tables.arrays import NONE, Integers, numbered, pick, positions
+from timepatch._tables.arrays import NONE, Columns, Integers, numbered, pick, positions
 from timepatch._tables.events import steps_at
 from timepatch._tables.loads import Loads
-from timepatch._tables.notes import Columns, concatenated, integers
+from timepatch._tables.notes import concatenated, integers
 from timepatch._tables.packing import MISSING
 from timepatch._tables.processes import Process
 from timepatch._tables.run import Run

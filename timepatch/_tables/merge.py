@@ -42,7 +42,7 @@ def _environments_of_one_job(
                 f"{first_name} and {name} are not ranks of one job: their world sizes are "
                 f"{world_size} and {environment['world_size']}"
             )
-        for rank, own in _environments(recording).items():
+        for rank, own in recording.rank_environments.items():
             if rank in holders:
                 raise ValueError(
                     f"{holders[rank]} and {name} both hold rank {rank}; give each rank of a job "
@@ -54,11 +54,11 @@ def _environments_of_one_job(
 
 def _calls_by_rank(parts: Sequence[Recording]) -> Iterator[pd.DataFrame]:
     """With ids made unique. A part that was merged before may have ranks on both sides of ours."""
-    holders = {rank: part for part in parts for rank in _environments(part)}
+    holders = {rank: part for part in parts for rank in part.rank_environments}
     offsets: dict[Recording, int] = {}
     following = 0
     for rank, part in sorted(holders.items()):
-        holds_several = len(_environments(part)) > 1
+        holds_several = len(part.rank_environments) > 1
         if part not in offsets:
             offsets[part] = following
             if holds_several:
@@ -73,12 +73,6 @@ def _calls_by_rank(parts: Sequence[Recording]) -> Iterator[pd.DataFrame]:
 
 def _ids_used(calls: pd.DataFrame) -> int:
     return int(calls["id"].max()) + 1
-
-
-def _environments(recording: Recording) -> dict[int, dict[str, Any]]:
-    environment = recording.environment
-    each = environment["ranks"].values() if "ranks" in environment else [environment]
-    return {own["rank"]: own for own in each}
 
 
 def _stack(tables: Sequence[pd.DataFrame], schema: Mapping[str, str]) -> pd.DataFrame:

@@ -23,13 +23,10 @@ from timepatch._recording.rows import (
     Request,
     Shutdown,
 )
-from timepatch._tables.arrays import Integers
+from timepatch._tables.arrays import Columns, Integers
 from timepatch._tables.packing import MISSING
+from timepatch._tables.schema import CPU_COLUMNS
 
-Columns = dict[str, Integers]
-
-# The three parts of a `Usage`, under the names that they have in the tables.
-CPU_COLUMNS = ("cpu_time", "process_cpu_time", "runqueue_time")
 _USAGE_FIELDS = ("usage", "spent")
 
 

@@ -17,6 +17,8 @@ from timepatch._tables.stretches import CallSlices, in_whole_steps, sliced, stac
 
 TEXT, INTEGER, SECONDS, FLAG = "category", "Int64", "float64", "boolean"
 
+MAX_WORKERS = 10_000  # of one loader; the largest machines have some hundreds of cores
+
 # A row per call, in order of start. A parent comes before its children.
 PUBLIC_CALLS = {
     "id": INTEGER,
@@ -48,6 +50,7 @@ _CPU = {
     "process_cpu_time": SECONDS,  # every thread of that process, thread pools included
     "runqueue_time": SECONDS,  # Linux only
 }
+CPU_COLUMNS = tuple(_CPU)  # in the order of a `clock.Usage`
 
 PUBLIC_BATCHES = {
     "rank": INTEGER,
@@ -245,6 +248,17 @@ class Recording:
     layers: pd.DataFrame = _table(LAYERS)
     lines: pd.DataFrame = _table(LINES)
     device_stretches: pd.DataFrame = _table(DEVICE_STRETCHES)
+
+    @property
+    def rank_environments(self) -> dict[int, dict[str, Any]]:
+        """The environment of each rank that it holds, whether or not it was merged."""
+        if ranks := self.environment.get("ranks"):
+            return {int(rank): own for rank, own in ranks.items()}
+        return {self.environment.get("rank") or 0: self.environment}
+
+    def environment_of(self, rank: int) -> dict[str, Any]:
+        own: dict[str, Any] = (self.environment.get("ranks") or {}).get(str(rank), self.environment)
+        return own
 
     def call_slices(self) -> Iterator[pd.DataFrame]:
         """The rows of `calls` in their order, in pieces of bounded size that are cut anywhere."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from timepatch._recording import rows as raw
 from timepatch._recording.rows import Site
-from timepatch._tables.arrays import NONE, Flags, Integers, pick, positions, sums
+from timepatch._tables.arrays import FOREVER, NONE, Flags, Integers, pick, positions, sums
 from timepatch._tables.intervals import containing, enclosing
 from timepatch._tables.raw_rows import RawRows
 
@@ -26,8 +26,7 @@ class Source:
     device_times: Integers  # rows of start, thread and time on the device's clock
 
     def __post_init__(self) -> None:
-        forever = np.iinfo(np.int64).max
-        self.until = np.array([forever if s.until is None else s.until for s in self.sites])
+        self.until = np.array([FOREVER if s.until is None else s.until for s in self.sites])
 
     def place(self, numbers: Integers) -> Integers:
         """Where the sites that rows name are in `sites`."""

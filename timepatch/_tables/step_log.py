@@ -11,9 +11,10 @@ import numpy as np
 from timepatch._recording import clock
 from timepatch._recording.rows import Beat, Evaluation, PassEnd, Request, StepRule
 from timepatch._recording.steps import Step, StepCutter, StepNote
-from timepatch._tables.arrays import NONE, Integers
-from timepatch._tables.notes import CPU_COLUMNS, Columns, concatenated, integers
+from timepatch._tables.arrays import NONE, Columns, Integers
+from timepatch._tables.notes import concatenated, integers
 from timepatch._tables.packing import MISSING
+from timepatch._tables.schema import CPU_COLUMNS
 
 _NOTES_AT_ONCE = 4096  # how many are Python objects at one time
 _REQUEST, _PASS_END, _BEAT, _EVALUATION = range(4)

@@ -6,13 +6,12 @@ import numpy as np
 
 from timepatch._recording.rows import NODE
 from timepatch._recording.stages import STAGES
-from timepatch._tables.arrays import NONE, Flags, Integers, pick, sums
-from timepatch._tables.notes import CPU_COLUMNS, Columns
+from timepatch._tables.arrays import FOREVER, NONE, Columns, Flags, Integers, pick, sums
 from timepatch._tables.packing import MISSING, Packed
 from timepatch._tables.pieces import Piece
 from timepatch._tables.processes import STAGE
 from timepatch._tables.run import Run
-from timepatch._tables.schema import MODES, READINGS, Reading
+from timepatch._tables.schema import CPU_COLUMNS, MODES, READINGS, Reading
 from timepatch._tables.segments import innermost_time
 from timepatch._tables.timeline import Timeline
 
@@ -124,7 +123,7 @@ def _read(
     starts, ends = timeline.starts[during], timeline.ends[during]
     read = run.main.readings_of(piece, name)
     step = np.searchsorted(ends, read.time)  # a step's end is part of it
-    kept = read.time >= np.append(starts, np.iinfo(np.int64).max)[step]
+    kept = read.time >= np.append(starts, FOREVER)[step]
     if reading.loop_only:
         kept &= read.thread == timeline.loop_thread
     step, values, column = step[kept], read.value[kept], np.full(len(starts), MISSING)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from timepatch._tables.arrays import Flags, Floats, Integers, inherited, positions
+from timepatch._tables.arrays import Flags, Integers, as_floats, inherited, positions
 
 # Enough that the fixed cost of a piece is small, and few enough to take some tens of megabytes.
 STRETCH_ROWS = 1 << 16
@@ -56,20 +56,16 @@ def in_whole_steps(slices: Iterable[pd.DataFrame], steps: pd.DataFrame) -> Itera
 
 def _unfinished(calls: pd.DataFrame, following: pd.DataFrame, steps: pd.DataFrame) -> Flags:
     """Which calls share a step, or else an outermost call, with what may follow them."""
-    rank, now = (_floats(following, name)[0] for name in ("rank", "start"))
-    open_steps = (_floats(steps, "rank") == rank) & (
-        _floats(steps, "start") + _floats(steps, "duration") >= now
+    rank, now = (as_floats(following[name])[0] for name in ("rank", "start"))
+    open_steps = (as_floats(steps["rank"]) == rank) & (
+        as_floats(steps["start"]) + as_floats(steps["duration"]) >= now
     )
-    step = _floats(calls, "step")
-    in_open_step = np.isin(step, _floats(steps, "step")[open_steps])
+    step = as_floats(calls["step"])
+    in_open_step = np.isin(step, as_floats(steps["step"])[open_steps])
 
-    parent = positions(_floats(calls, "id"), _floats(calls, "parent"))
+    parent = positions(as_floats(calls["id"]), as_floats(calls["parent"]))
     root: Integers = inherited(np.where(parent < 0, np.arange(len(calls)), -1), parent, -1)
-    is_running = _floats(calls, "start") + _floats(calls, "duration") >= now
+    is_running = as_floats(calls["start"]) + as_floats(calls["duration"]) >= now
     held: Flags = np.where(np.isnan(step), is_running[root], in_open_step)
-    held &= _floats(calls, "rank") == rank
+    held &= as_floats(calls["rank"]) == rank
     return held
-
-
-def _floats(table: pd.DataFrame, name: str) -> Floats:
-    return table[name].to_numpy(np.float64, na_value=np.nan)

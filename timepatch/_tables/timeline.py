@@ -8,16 +8,13 @@ import numpy as np
 
 from timepatch._recording.rows import StepRule
 from timepatch._recording.steps import choose_rule
-from timepatch._tables.arrays import NONE, Integers, groups, pick
+from timepatch._tables.arrays import FOREVER, NONE, Columns, Integers, groups, pick
 from timepatch._tables.intervals import containing
 from timepatch._tables.loop_thread import choose_loop_thread
-from timepatch._tables.notes import Columns
 from timepatch._tables.packing import MISSING
 from timepatch._tables.pieces import Piece
 from timepatch._tables.run import Run
 from timepatch._tables.step_log import StepLog, StepNotes
-
-_FOREVER = np.iinfo(np.int64).max
 
 
 class Timeline:
@@ -49,12 +46,12 @@ class Timeline:
         last = count if snapshot.steps is None else snapshot.skip + snapshot.steps
         self.recorded = range(snapshot.skip, min(last, count))
         self.opens = (
-            0 if not snapshot.skip else self.starts[snapshot.skip] if self.recorded else _FOREVER
+            0 if not snapshot.skip else self.starts[snapshot.skip] if self.recorded else FOREVER
         )
         is_full = snapshot.steps is not None and len(self.recorded) == snapshot.steps
-        self.closes = self.ends[last - 1] if is_full else _FOREVER
-        self._earlier_starts = np.append(-_FOREVER, self.starts)
-        self._later_ends = np.append(self.ends, _FOREVER)
+        self.closes = self.ends[last - 1] if is_full else FOREVER
+        self._earlier_starts = np.append(-FOREVER, self.starts)
+        self._later_ends = np.append(self.ends, FOREVER)
 
     def step_of(self, start: Integers, duration: Integers) -> Integers:
         """The step that holds the middle of each call, unless the call holds another whole step."""

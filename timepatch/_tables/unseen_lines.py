@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from timepatch._recording.marks import NO_LINE, PLAIN, UNSEEN
-from timepatch._tables.arrays import NONE, Flags, Integers, groups, numbered, sums
-from timepatch._tables.line_times import Columns, rows_of
+from timepatch._tables.arrays import NONE, Columns, Flags, Integers, groups, numbered, sums
+from timepatch._tables.line_times import rows_of
 from timepatch._tables.notes import concatenated
 
 # Unseen time beyond this many times the usual is a stall, which may have been in any line.

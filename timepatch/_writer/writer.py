@@ -15,7 +15,7 @@ import psutil
 import pyarrow as pa
 
 from timepatch._recording.feed import Opening, Reply, Update
-from timepatch._recording.stages import LOADING, STAGES
+from timepatch._recording.stages import LOADING, STEP_PARTS
 from timepatch._storage import folder
 from timepatch._storage.folder_writer import FolderWriter
 from timepatch._storage.parts import as_part
@@ -159,7 +159,7 @@ class _Figures:
         evaluates = (table["mode"] == "eval").to_numpy()
         for mode in np.unique(evaluates).tolist():
             steps = Table.of(table).take(evaluates == mode)
-            stages = [name for name in (*STAGES, "other") if not np.isnan(steps[name]).all()]
+            stages = [name for name in STEP_PARTS if not np.isnan(steps[name]).all()]
             new = {"steps": len(steps), "step_time": total(steps["duration"])}
             new |= {stage: total(steps[stage]) for stage in stages}
             seen = {stage: total(steps[stage][steps["detailed"] != 0]) for stage in _GETTING_DATA}

@@ -16,13 +16,13 @@ from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change, faster
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
 from timepatch._analysis.rules.worker_count import best_count, candidate_counts
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording.loader_events import THREADED_STAGE
 from timepatch._tables.arrays import Flags, ratio
 
 _STARVED = 0.15  # of a step spent waiting for loading; a healthy loader stays well below this
 _STANDS_OUT = 0.15  # of all computing, or of all loading: a smaller part is not worth naming
-_MOSTLY = 0.5  # a share that outweighs all the rest together
 _QUICK_BATCH = 3e-3  # seconds; moving a batch between processes takes a good part of this
 _SHORT_EPOCH = 0.5  # seconds, which is about what starting workers can cost
 _SAME_SAVING = 0.02  # within this, a setting is a better fix than a change to the code
@@ -117,7 +117,7 @@ def compute_bound(context: Context) -> RuleResult | None:
     if len(loop.accelerators) > 1:  # they work side by side
         computing = min(computing, loop.step_time - loop.exposed_wait)
     share = min(ratio(computing, loop.step_time), 1.0)
-    if not share >= _MOSTLY or _evenly_matched(loop):
+    if not share >= MOSTLY or _evenly_matched(loop):
         return None
     if (loop.workers and _starved_share(loop) >= _STARVED) or loop.lives_on_first_batches:
         return None  # the workers set the pace, however much of the step the model fills
@@ -129,7 +129,7 @@ def compute_bound(context: Context) -> RuleResult | None:
         return _exchanging_gradients(name, seen)
 
     headline = f"Limited by the model: computing takes {percent(seen.computing_share)} of a step"
-    if loop.device and loop.device_time >= _MOSTLY * loop.step_time:
+    if loop.device and loop.device_time >= MOSTLY * loop.step_time:
         headline = f"Limited by the device: the model takes {percent(share)} of a step there"
     message = f"{name} costs the most, {seconds(seen.time)} a step"
     seen.forward = loop.costs(named & loop.calls.in_stage("forward")).get(name)
@@ -148,7 +148,7 @@ def compute_bound(context: Context) -> RuleResult | None:
         headline += f", spread over many layers; {name} costs the most, at {percent(seen.share)}."
         message += ", but no layer stands out."
     rates = context.rates
-    if rates and rates.model and rates.is_normal and rates.model.time >= _MOSTLY * loop.step_time:
+    if rates and rates.model and rates.is_normal and rates.model.time >= MOSTLY * loop.step_time:
         headline += " The model is simply large: it computes at a normal rate for this machine."
     message += _rule_out_loading(predictor, seen)
     finding = Finding("compute_bound", name, message, saving, evidence=vars(seen))
@@ -205,6 +205,14 @@ def computing_calls(loop: Loop) -> Flags:
     return loop.calls.in_loop & loop.calls.in_stage(*COMPUTING) & ~loop.loading
 
 
+def computing_time(loop: Loop) -> float:
+    return sum(loop.costs(computing_calls(loop)).values())
+
+
+def computing_share(loop: Loop) -> float:
+    return min(ratio(computing_time(loop), loop.step_time), 1.0)
+
+
 def _starved_share(loop: Loop) -> float:
     """The share of a step that waits for loading, and not for a sampler or a finished batch."""
     waits = loop.waits
@@ -233,7 +241,7 @@ def _evenly_matched(loop: Loop) -> bool:
     work, (least, most) = loop.step_time - loop.exposed_wait, _EVEN_PACE
     if not least <= ratio(loop.pace, work) <= most or _starved_share(loop) > _CLEARLY_STARVED:
         return False
-    return sum(loop.costs(computing_calls(loop)).values()) >= _MOSTLY * work
+    return computing_time(loop) >= MOSTLY * work
 
 
 def _costliest_loading(loop: Loop) -> list[tuple[str, float]]:
@@ -268,7 +276,7 @@ def _advise_on_workers(predictor: Predictor, seen: Evidence) -> str:
     if seen.best_workers == seen.workers:
         if not seen.workers and ratio(loop.fetching, loop.batches_per_step) < _QUICK_BATCH:
             return "A batch loads so quickly that workers may cost more than they save."
-        needs_cores = getattr(seen, "idle_share", 1.0) < _MOSTLY
+        needs_cores = getattr(seen, "idle_share", 1.0) < MOSTLY
         if not (needs_cores and seen.cores and candidate_counts(predictor)):
             return "More workers would gain little."
         others = " with other programs" if predictor.shares_cores else ""

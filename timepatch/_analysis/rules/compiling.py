@@ -8,7 +8,8 @@ import pandas as pd
 
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.rules.occasional import commonest, in_steps, stall_in
+from timepatch._analysis.rules.excess import commonest_location
+from timepatch._analysis.rules.occasional import in_steps, stall_in
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording import events
@@ -88,7 +89,7 @@ def _main_cause(again: pd.DataFrame) -> tuple[str | None, str | None, str | None
     kinds = details.str.replace(r"\d[\d.e+-]*", "", regex=True)
     chosen = kinds == again["duration"].groupby(kinds).sum().idxmax()
     function, _, guard = details[chosen].iloc[-1].partition(": ")
-    return function or None, guard or None, commonest(again["location"][chosen])
+    return function or None, guard or None, commonest_location(again[chosen])
 
 
 def _advice(guard: str) -> tuple[str, dict[str, object] | None]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.predict.workload import faster
-from timepatch._analysis.rules.balance import computing_calls
+from timepatch._analysis.rules.balance import computing_calls, computing_time
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
 from timepatch._analysis.units import listed, percent, seconds
 from timepatch._tables.arrays import ratio
@@ -30,7 +30,7 @@ def accelerator_unused(context: Context) -> RuleResult | None:
     name = next(iter(loop.calls.by_name(loop.calls.table["duration"], placed)), device)
     saving = context.predictor.saving(faster(computing_calls(loop), 0.0))
     seen = Evidence(
-        time=sum(loop.costs(computing_calls(loop)).values()),
+        time=computing_time(loop),
         device=device,
         device_name=device_name,
         saving_if_free=saving,

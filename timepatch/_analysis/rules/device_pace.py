@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from timepatch._analysis.device import DeviceWork
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.lines import LineCost, line_costs
 from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.predict.workload import Change, faster
 from timepatch._analysis.rules.balance import computing_calls
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import percent, seconds
 from timepatch._analysis.wording import file_name, quoted
-from timepatch._tables.arrays import NONE, ratio
+from timepatch._tables.arrays import ratio
 
-_MOSTLY = 0.5  # a share that outweighs all the rest together
 _MUCH_OF_A_STEP = 0.2  # every loop does a little untimed work on its loss and its metrics
 
 
@@ -32,7 +31,7 @@ def launch_bound(context: Context) -> RuleResult | None:
     on_host = loop.mean_by_name(loop.self_time, computing)
     idle = min(measured - worked, sum(on_host.values()))
     share = min(ratio(idle, loop.step_time), 1.0)
-    if not share >= _MOSTLY or loop.lives_on_first_batches:
+    if not share >= MOSTLY or loop.lives_on_first_batches:
         return None
     saving = context.predictor.saving(faster(computing))
     if saving < WORTH_TRYING:  # the workers set the pace
@@ -71,19 +70,19 @@ def launch_bound(context: Context) -> RuleResult | None:
 def untimed_on_device(context: Context) -> RuleResult | None:
     """Such as clipping gradients, averaging weights, or replaying a graph."""
     loop, device = context.loop, context.loop.device
-    if device is None or not loop.device_time >= _MOSTLY * loop.step_time:
+    if device is None or not loop.device_time >= MOSTLY * loop.step_time:
         return None
     untimed = device.work * device.is_untimed * loop.steady[device.step]
     time = float(untimed.sum()) / loop.steady_steps
     share = min(ratio(time, loop.step_time), 1.0)
     # Work in only a few steps is a stall, which has its own finding.
     usual = np.median(device.by_step(untimed)[loop.steady])
-    if not share >= _MUCH_OF_A_STEP or usual < _MOSTLY * time:
+    if not share >= _MUCH_OF_A_STEP or usual < MOSTLY * time:
         return None
 
     by_kind = np.bincount(device.kind, untimed)
     largest = int(np.argmax(untimed * (device.kind == by_kind.argmax())))
-    after, before = (_text(device, column, largest) for column in ("location", "end_location"))
+    after, before = (device.rows.text(column, largest) for column in ("location", "end_location"))
     saving = context.predictor.saving(Change(untimed_on_device=0.5))
     seen = Evidence(
         device=device.name,
@@ -94,7 +93,7 @@ def untimed_on_device(context: Context) -> RuleResult | None:
         stands_out=False,  # so that the host's slowest line is not taken for it
         saving_if_twice_as_fast=saving,
     )
-    part = "Most of it" if by_kind.max() >= _MOSTLY * by_kind.sum() else "Its largest part"
+    part = "Most of it" if by_kind.max() >= MOSTLY * by_kind.sum() else "Its largest part"
     lines = _lines_between(loop, after, before) if after and before else []
     where = ""
     if len(lines) == 1:
@@ -114,11 +113,6 @@ def untimed_on_device(context: Context) -> RuleResult | None:
         share_explained=share,
         replaces=("sync_point",),
     )
-
-
-def _text(device: DeviceWork, column: str, row: int) -> str | None:
-    code = device.rows.codes(column)[row]
-    return None if code == NONE else device.rows.labels(column)[code]
 
 
 def _lines_between(loop: Loop, after: str, before: str) -> list[LineCost]:

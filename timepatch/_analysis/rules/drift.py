@@ -14,8 +14,9 @@ from timepatch._analysis.loops import Loop
 from timepatch._analysis.ranks import STRAGGLES, missing_ranks
 from timepatch._analysis.rules.excess import Excess, find_excess
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult, gain
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import percent, seconds, times
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import STAGES, STEP_PARTS
 from timepatch._tables.arrays import Flags, Floats, Integers, mean, ratio, sums, total
 
 # The run is cut into blocks. A busy machine only adds time, so their quick steps are compared.
@@ -33,7 +34,7 @@ _LARGEST_FALL = 0.1  # likewise
 _A_PART = 0.03  # of an early step
 _KEEPS_PACE = 0.3  # it slows by no more than this share of what the step does
 
-_ALL_OF_IT, _MOST_OF_IT = 0.9, 0.5  # of a sudden rise
+_ALL_OF_IT = 0.9  # of a sudden rise
 _DOING = {
     "sampler": "choosing samples",
     "dataset": "reading samples",
@@ -83,7 +84,7 @@ def _rises_steadily(levels: Floats) -> bool:
 
 def _some_part_keeps_pace(loop: Loop, blocks: list[Integers], levels: Floats) -> bool:
     ends, slowed = [blocks[0], blocks[-1]], levels[-1] / levels[0] - 1
-    parts = (_levels(np.nan_to_num(loop.steps[stage]), ends) for stage in (*STAGES, "other"))
+    parts = (_levels(np.nan_to_num(loop.steps[stage]), ends) for stage in STEP_PARTS)
     return any(
         early >= _A_PART * levels[0] and late <= early * (1 + _KEEPS_PACE * slowed)
         for early, late in parts
@@ -145,7 +146,7 @@ def sudden_slowdown(context: Context) -> RuleResult | None:
     now = 1 - 1 / factor
     fix = f"The earlier pace would {gain(now)}."
     advice = "Look at what changed at that step, in the job or on its machine."
-    if seen.queued_share >= _MOST_OF_IT:
+    if seen.queued_share >= MOSTLY:
         advice = "The loop now queues for a core: look for another program on its machine."
     elif stage == "backward" and missing_ranks(loop.recording):
         advice = "That includes waiting for other ranks, whose timings are not here."
@@ -172,10 +173,10 @@ def _place_of(loop: Loop, jump: Jump) -> tuple[Excess, str | None, float]:
         # The wait is the workers' doing only if their work grew by enough to explain it.
         name, grown = next(iter(calls.by_name(extra, loop.loading).items()), ("", 0.0))
         fetching = jump.growth(loop, loop.of_batches(loop.batches["fetch_time"]))
-        if grown >= _MOST_OF_IT * max(fetching, share * rise * loop.workers):
+        if grown >= MOSTLY * max(fetching, share * rise * loop.workers):
             there = calls.named(name) & loop.loading
             share *= grown / max(fetching, grown)
-            excess = Excess(name, is_spread=False, is_most=share >= _MOST_OF_IT)
+            excess = Excess(name, is_spread=False, is_most=share >= MOSTLY)
     # The loop's line that takes the batch is not at fault.
     if (there & (loop.loading | calls.in_stage("wait"))).any():
         excess = replace(excess, location=_line_that_grew(loop, jump, excess.name))
@@ -191,8 +192,8 @@ def _line_that_grew(loop: Loop, jump: Jump, call: str) -> str | None:
         return None
     grown = {line: late[line] - early[line] for line in late}
     line = max(grown, key=grown.__getitem__)
-    was_minor = early[line] < _MOST_OF_IT * sum(early.values())
-    has_most = grown[line] > _MOST_OF_IT * max(sum(grown.values()), jump.rise)
+    was_minor = early[line] < MOSTLY * sum(early.values())
+    has_most = grown[line] > MOSTLY * max(sum(grown.values()), jump.rise)
     return line.location if was_minor and has_most else None
 
 

@@ -11,9 +11,9 @@ import pandas as pd
 from timepatch._analysis.lines import LineCost, line_times
 from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.rules.rule import in_words
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._tables.arrays import NONE, Flags, Floats, inherited, mean, total
 
-_MOST_OF_IT = 0.5  # a call or line is blamed only for this share of the extra time
 _MAY_HOLD = 0.9  # a line this long beside a wait may contain it, since the two are timed apart
 _ONLY_THEN = 0.1  # a line that takes under this share of its time otherwise runs for the slow steps
 
@@ -41,7 +41,7 @@ def find_excess(loop: Loop, slow: Flags, usual: Flags, *, with_waits: bool) -> E
     among = calls.in_loop if with_waits else calls.in_loop & ~calls.in_stage("wait")
     of_call = loop.self_time * (loop.weights(slow) - loop.weights(usual))
     untimed = mean(loop.untimed[slow]) - mean(loop.untimed[usual])
-    most = _MOST_OF_IT * (total(of_call[among]) + untimed)
+    most = MOSTLY * (total(of_call[among]) + untimed)
 
     by_name = calls.by_name(of_call, among) | {UNTIMED: untimed}
     name = max(by_name, key=by_name.__getitem__)
@@ -52,7 +52,7 @@ def find_excess(loop: Loop, slow: Flags, usual: Flags, *, with_waits: bool) -> E
         by_name = calls.by_name(inclusive, among) | {UNTIMED: untimed}
         name = max(by_name, key=by_name.__getitem__)
     itself = total(of_call[among & calls.named(name)])
-    is_spread = name != UNTIMED and itself < _MOST_OF_IT * by_name[name]
+    is_spread = name != UNTIMED and itself < MOSTLY * by_name[name]
 
     location = _event_at_fault(loop, slow, usual, most)
     # A line's time includes its waits, which must not make it look guilty if they are left out.

@@ -7,18 +7,19 @@ import numpy as np
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import faster
-from timepatch._analysis.rules.occasional import commonest, in_steps, stall_in
+from timepatch._analysis.rules.excess import commonest_location
+from timepatch._analysis.rules.occasional import in_steps, stall_in
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count, percent, seconds
-from timepatch._recording.events import COLLECT
+from timepatch._recording.events import ASKED_TO_COLLECT, COLLECT
 from timepatch._tables.arrays import Flags, groups, total
 
 # Seconds. After importing torch, any process has one full collection coming that may take this
 # long. In a short recording it would look like a large share of every step.
 _ORDINARY_PAUSE = 0.4
-_MOSTLY = 0.5
 # New objects between collections. Python's own 700 or 2,000 are fewer than one batch may make.
-_THRESHOLD = 100_000
+GC_THRESHOLD = 100_000
 
 
 def gc_pause(context: Context) -> RuleResult | None:
@@ -39,7 +40,7 @@ def gc_pause(context: Context) -> RuleResult | None:
     collections = round(total((calls.count * loop.stands_for)[pauses]))
     seen = Evidence(
         explicit=name == COLLECT,
-        in_worker=loop.mean_of(loop.self_time, pauses & calls.in_worker) > _MOSTLY * time,
+        in_worker=loop.mean_of(loop.self_time, pauses & calls.in_worker) > MOSTLY * time,
         collections=collections,
         mean_pause=total((loop.self_time * loop.stands_for)[pauses]) / collections,
         time=time,
@@ -50,7 +51,7 @@ def gc_pause(context: Context) -> RuleResult | None:
         f"{what} ran {count(seen.collections, 'time')}{where}, for {seconds(seen.mean_pause)} on "
         f"average, which comes to {seconds(seen.time)} a step. "
     )
-    location = commonest(in_steps(loop, "gc")["location"]) if seen.explicit else None
+    location = commonest_location(in_steps(loop, ASKED_TO_COLLECT)) if seen.explicit else None
     action: dict[str, object] = {"gc.freeze": True}
     freeze = f"call gc.freeze() {_where_to_freeze(loop, seen.in_worker)}"
     if seen.explicit:
@@ -58,15 +59,15 @@ def gc_pause(context: Context) -> RuleResult | None:
         fix = f"Removing the call would {gain(saving)}."
         message += f"{fix} If it must stay, {freeze}, so that it skips all that set-up made."
     else:
-        action["gc.set_threshold"] = _THRESHOLD
-        fix = f"gc.freeze() and gc.set_threshold({_THRESHOLD:_}) could at best {gain(saving)}."
+        action["gc.set_threshold"] = GC_THRESHOLD
+        fix = f"gc.freeze() and gc.set_threshold({GC_THRESHOLD:_}) could at best {gain(saving)}."
         message += (
             f"To make it skip all that set-up made, {freeze}. To make it run less often, call "
-            f"gc.set_threshold({_THRESHOLD:_}) there too. Ending these pauses altogether would "
+            f"gc.set_threshold({GC_THRESHOLD:_}) there too. Ending these pauses altogether would "
             f"{gain(saving)}."
         )
     replaces = stall_in(context, "gc")
-    if loop.mean_of(loop.self_time, pauses & loop.loading) > _MOSTLY * time:
+    if loop.mean_of(loop.self_time, pauses & loop.loading) > MOSTLY * time:
         replaces += ("loader_starved",)
     return RuleResult(
         Finding("gc_pause", name, message, saving, location, vars(seen), action),

@@ -12,13 +12,13 @@ from timepatch._analysis.rules.device import QUEUED_EARLIER
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult
 from timepatch._analysis.units import percent, seconds
 from timepatch._analysis.wording import line_name, place, quoted
+from timepatch._recording.stages import COMPUTE_STAGES
 from timepatch._tables.arrays import Flags, median, ratio, total
 
 MUCH_OF_A_STEP = 0.2  # every loop has lines for its loss and its bookkeeping, which take less
 _LEAST_TIME = 1e-3  # seconds a step; in a tiny step, any call into torch has a large share
 _WORTH_NAMING_TOO = 0.1  # of a step
 _NEARLY_ALL = 0.8  # of a line's time: if a line that it calls takes this, blame that one
-_MODEL = ("forward", "backward", "optimizer")
 
 
 def slow_line(context: Context) -> RuleResult | None:
@@ -71,7 +71,7 @@ def slow_line(context: Context) -> RuleResult | None:
 def _suspects(loop: Loop) -> dict[LineCost, float]:
     """The cost per step of each line outside loading and the model, which have their own rules."""
     calls = loop.calls
-    around = calls.in_loop & ~loop.loading & ~calls.in_stage("wait", "sampler", *_MODEL)
+    around = calls.in_loop & ~loop.loading & ~calls.in_stage("wait", "sampler", *COMPUTE_STAGES)
     names, callbacks = loop.costs(around), loop.costs(around & calls.in_stage("callback"))
     # A line may have only waited for the device, inside an operator that is not timed.
     at_most = loop.per_step(loop.untimed_work) if loop.device else np.inf

@@ -15,10 +15,6 @@ def in_steps(loop: Loop, kind: str) -> pd.DataFrame:
     return events[events["step"].isin(loop.steps.codes("step"))]
 
 
-def commonest(texts: pd.Series[str]) -> str | None:
-    return next(iter(texts.dropna().astype(object).mode()), None)
-
-
 def stall_in(context: Context, stage: str) -> tuple[str, ...]:
     """The code of the periodic stall, to be replaced, if that stall is a call of this stage."""
     calls, stall = context.loop.calls, periodic_stall(context)

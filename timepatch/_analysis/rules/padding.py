@@ -7,7 +7,7 @@ from typing import Any
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import faster
-from timepatch._analysis.rules.balance import computing_calls
+from timepatch._analysis.rules.balance import computing_calls, computing_share
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult, gain
 from timepatch._analysis.units import count, figure, percent
 from timepatch._tables.arrays import ratio
@@ -65,7 +65,7 @@ def padding_waste(context: Context) -> RuleResult | None:
         )
     fix = f"{remedy} could at best {gain(saving)}."
     message += f"{fix} That takes the model's time to follow its tokens; its fixed costs will stay."
-    computing = min(ratio(sum(loop.costs(computing_calls(loop)).values()), loop.step_time), 1.0)
+    computing = computing_share(loop)
     return RuleResult(
         Finding("padding_waste", name, message, saving, None, vars(seen), action),
         fix=fix,

@@ -11,13 +11,13 @@ from timepatch._analysis.loops import Loop
 from timepatch._analysis.rules.excess import commonest_location
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult, gain
 from timepatch._analysis.units import count, percent, seconds
+from timepatch._recording.events import NEW_PASS
 from timepatch._tables.arrays import known, mean, median, total
 
 _OF_ALL_TIME = 0.1  # restarting a plain loader costs less, and does no harm
 _LEAST_COST = 2e-4  # seconds a restart; making any iterator takes about this long
 # What else the time of a restart looks like.
 _SYMPTOMS = (
-    "about_to_starve",
     "both_bound",
     "loader_starved",
     "periodic_stall",
@@ -68,7 +68,7 @@ def loader_restarted(context: Context) -> RuleResult | None:
 
 def where_passes_begin(loop: Loop, loaders: Collection[str]) -> str | None:
     """The user's line that most often made an iterator over these loaders."""
-    epochs, begun = loop.recording.epochs, loop.events("pass")
+    epochs, begun = loop.recording.epochs, loop.events(NEW_PASS)
     theirs = epochs["loader"].isin(loaders) & (epochs["rank"] == loop.rank)
     last = np.searchsorted(begun["start"], epochs["start"][theirs].dropna(), side="right") - 1
     return commonest_location(begun.iloc[last[last >= 0]])

@@ -41,7 +41,7 @@ def slow_sampler(context: Context) -> RuleResult | None:
         return _at_each_batch(context, name, sampling)
 
     in_iter = loader_events(loop.recording, loop.rank, loop.loader, SAMPLING)
-    epochs = int(np.count_nonzero(~np.isnan(loop.epochs["iter_time"])))
+    epochs = loop.epochs_begun
     paid = float(in_iter["duration"].sum()) + total(in_steps[opens_epoch] - per_step)
     paid -= per_step * len(in_iter) * (loop.workers > 0)  # the usual draws for the first batches
     result = _at_each_epoch(loop, name, ratio(paid, epochs))

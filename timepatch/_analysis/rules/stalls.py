@@ -9,12 +9,12 @@ import numpy as np
 
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import UNTIMED, Loop
-from timepatch._analysis.rules.checkpoints import checkpoint_stall
 from timepatch._analysis.rules.device import QUEUED_EARLIER
-from timepatch._analysis.rules.evaluation import evaluation_stall
 from timepatch._analysis.rules.excess import Excess, find_excess
+from timepatch._analysis.rules.interruptions import checkpoint_stall, evaluation_stall
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult
 from timepatch._analysis.units import listed, percent, seconds
+from timepatch._recording.events import FIRST_COMPILE
 from timepatch._tables.arrays import Flags, Floats, Integers, mean, median, sums, total
 
 _LEAST_WARM_UP = 0.02  # seconds; nobody notices less
@@ -62,14 +62,13 @@ def warm_up(context: Context) -> RuleResult | None:
 
 
 def _recurs(loop: Loop, name: str, excess: float) -> bool:
-    """Whether later steps compile too, or lose a fair part of a warm-up step's time there."""
+    """Whether later steps compile something new, or lose much of a warm-up step's time there."""
     later = loop.steps.codes("step")[loop.steady]
-    if loop.events("compile")["step"].isin(later).any():
+    if loop.events(FIRST_COMPILE)["step"].isin(later).any():
         return True
     inside = loop.calls.with_children(loop.calls.named(name)) & loop.calls.in_loop
-    spent = (loop.untimed if name == UNTIMED else loop.of_calls(loop.self_time, inside))[
-        loop.steady
-    ]
+    by_step = loop.untimed if name == UNTIMED else loop.of_calls(loop.self_time, inside)
+    spent = by_step[loop.steady]
     return bool(spent.max() - median(spent) > max(_AGAIN * excess / loop.warm_up, loop.step_time))
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from timepatch._analysis.findings import Finding
-from timepatch._analysis.rules.balance import computing_calls
+from timepatch._analysis.rules.balance import computing_share
 from timepatch._analysis.rules.rule import Context, Evidence, RuleResult
 from timepatch._analysis.units import listed, percent
-from timepatch._tables.arrays import ratio
 
 _LEFT_ON = 0.5  # of the steps; a switch that is on for fewer is being used on purpose
 
@@ -49,7 +48,7 @@ def debug_mode(context: Context) -> RuleResult | None:
     if not on:
         return None
     switches, first = [_SWITCHES[key] for key in on], recorded[on[0]]
-    computing = min(ratio(sum(loop.costs(computing_calls(loop)).values()), loop.step_time), 1.0)
+    computing = computing_share(loop)
     seen = Evidence(switches=",".join(on), share_of_steps=first["share_of_steps"])
     names = listed([switch.name for switch in switches], len(switches))
     it = "it" if len(on) == 1 else "them"

@@ -8,25 +8,25 @@ import numpy as np
 
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change
+from timepatch._analysis.thresholds import NO_TIME
 from timepatch._tables.arrays import ratio
 
 _USUAL_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_BEYOND_CORES = 16  # workers that wait for I/O need no core, but each needs memory
-_LEAST_BATCHES_EACH = 2  # a worker with fewer in an epoch has nothing to load ahead
+LEAST_BATCHES_EACH = 2  # a worker with fewer in an epoch has nothing to load ahead
 _STOPPED_IMPROVING = 0.97  # of the step time two counts earlier; more would be no better
 _NEAR_THE_BEST = 1.08  # times the best step time: the last 8% is not worth more processes
-_NO_TIME = 1e-9  # seconds
 _LEAST_SAVING = 0.1  # workers cost memory and start-up, which a smaller saving does not repay
 _TRANSFER_DOUBT = 2.0  # a cost of moving batches that was not measured may be this many times more
 _LEAST_LOADING = 0.05  # of the loading that was measured: what is left when ours could be all of it
-_STARTING_A_WORKER = 0.04  # seconds in each epoch, to fork and end one of a small program
+STARTING_A_WORKER = 0.04  # seconds in each epoch, to fork and end one of a small program
 
 
 def candidate_counts(predictor: Predictor) -> list[int]:
     """The numbers of workers above today's that are worth predicting."""
     loop = predictor.loop
     for_machine = max(_MOST_BEYOND_CORES, math.ceil(loop.cores or 0))
-    for_epoch = (loop.epoch_length or math.inf) / _LEAST_BATCHES_EACH
+    for_epoch = (loop.epoch_length or math.inf) / LEAST_BATCHES_EACH
     return [count for count in _USUAL_COUNTS if loop.workers < count <= min(for_machine, for_epoch)]
 
 
@@ -50,11 +50,11 @@ def _surely_helps(predictor: Predictor, workers: int) -> bool:
     loop = predictor.loop
     # Our timers' cost has been taken out of loading, and may have been as much again.
     queued = loop.per_step(loop.of_batches(np.nan_to_num(loop.batches["runqueue_time"])))
-    ours = loop.fetch_overhead / max(loop.fetching - queued, _NO_TIME)
+    ours = loop.fetch_overhead / max(loop.fetching - queued, NO_TIME)
     loading = max(1 - ours, _LEAST_LOADING)
     transfer = 1.0 if loop.workers else _TRANSFER_DOUBT
     before = predictor.step_time(Change(loading=loading))
     after = predictor.step_time(Change(workers=workers, loading=loading, transfer=transfer))
     steps = ratio(loop.epoch_length or math.inf, loop.batches_per_step)
-    starting = (workers - loop.workers) * _STARTING_A_WORKER / steps
+    starting = (workers - loop.workers) * STARTING_A_WORKER / steps
     return after + starting <= (1 - _LEAST_SAVING) * before

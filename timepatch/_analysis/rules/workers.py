@@ -10,26 +10,25 @@ from timepatch._analysis.loader_costs import loader_events
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import Change
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
-from timepatch._analysis.units import count, figure, percent, seconds
+from timepatch._analysis.thresholds import MOSTLY
+from timepatch._analysis.units import count, percent, seconds, size
 from timepatch._recording.loader_events import BUFFER_FILL, SAMPLING, WORKER_READY
 from timepatch._tables.arrays import mean, median, ratio, sums, total
 
 _SLOW_STARTUP = 0.25  # seconds an epoch; forking a few light workers takes less
 _STARTUP_SHARE = 0.1  # of an epoch; a smaller saving is not worth the workers' memory
-_MOSTLY = 0.5  # a share that outweighs all the rest together
 _TRANSFER_SHARE = 0.15  # of a step, as for a loader that does not keep up
 _SLOW_TRANSFER = 3e-3  # seconds a batch; waking a process and reading a pipe take less
 _MANY_TENSORS = 10  # in a batch; each needs a shared-memory file of its own
 _LARGE = 1e6  # bytes; a smaller batch is copied in well under a millisecond
 _QUEUED = 0.25  # of the transfer; only one thread at each end has its queueing measured
-_SHOWN_IN_MEGABYTES = 1e5  # bytes
 _UNUSED_SHARE = 0.15  # of the batches; a long epoch that is cut short wastes less
 _LEAST_UNUSED = 2  # batches; one is no pattern
 
 
 def slow_startup(context: Context) -> RuleResult | None:
     loop = context.loop
-    epochs = int(np.count_nonzero(~np.isnan(loop.epochs["iter_time"])))
+    epochs = loop.epochs_begun
     if not epochs:
         return None
     results = filter(None, (_starting_workers(loop, epochs), _slow_first_batch(loop, epochs)))
@@ -99,7 +98,7 @@ def _slow_first_batch(loop: Loop, epochs: int) -> RuleResult | None:
     slow = f"The first batch of each epoch takes {seconds(seen.startup)} longer than later ones"
     slow += f" ({percent(seen.share_of_epoch)} of an epoch)"
     name = str(loop.loader)
-    if len(fills) and fills["duration"].max() >= _MOSTLY * excess:
+    if len(fills) and fills["duration"].max() >= MOSTLY * excess:
         name = str(fills["detail"].iloc[int(fills["duration"].argmax())])
         message = f"{slow}, while {name} fills its buffer. Try a smaller buffer."
     else:
@@ -135,7 +134,7 @@ def slow_transfer(context: Context) -> RuleResult | None:
     )
     contents = ""
     if not np.isnan(seen.tensors + seen.bytes):
-        contents = f" ({count(round(seen.tensors), 'tensor')}, {_size(seen.bytes)})"
+        contents = f" ({count(round(seen.tensors), 'tensor')}, {size(seen.bytes)})"
     if seen.tensors >= _MANY_TENSORS:
         advice = "Each tensor is sent on its own, so try stacking them into a few in collate_fn"
     elif loop.settings.get("pin_memory"):
@@ -232,7 +231,3 @@ def _typical_transfer(loop: Loop) -> float:
     each = loop.waits.transfer[loop.steady_batches]
     rounds = np.arange(len(each)) // loop.workers
     return median(sums(rounds, each, rounds[-1] + 1) / np.bincount(rounds))
-
-
-def _size(size: float) -> str:
-    return f"{figure(size / 1e6)} MB" if size >= _SHOWN_IN_MEGABYTES else count(round(size), "byte")

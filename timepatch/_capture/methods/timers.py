@@ -19,11 +19,7 @@ from timepatch._capture.session import Session
 from timepatch._faults import contained
 from timepatch._patching.identity import IdentityMap, Reference
 from timepatch._patching.lookup import Place, defining_class, locate
-from timepatch._recording.stages import LOADING
-
-# Work in these stages may be queued on an accelerator, and may add to the autograd graph.
-_LAYER_STAGES = ("batch_transform", "forward", "loss")
-# Under a budget, these are timed only for some batches.
+from timepatch._recording.stages import LAYER_STAGES, LOADING
 
 
 class Scope(enum.Enum):
@@ -197,7 +193,7 @@ class Timers(Probe):
             place = locate(target, timer.attribute)
         kind = TimedItems if timer.scope is Scope.ITEMS else TimedAttribute
         # Stages that need no special wrapper share one.
-        stage = timer.stage if timer.stage in (*_LAYER_STAGES, "optimizer") else "call"
+        stage = timer.stage if timer.stage in (*LAYER_STAGES, "optimizer") else "call"
         if timer.scope is Scope.TRAINER:
             stage = "callback"
         elif self.session.steps.budget is not None and timer.stage in LOADING:
@@ -214,7 +210,7 @@ class Timers(Probe):
             return lazy.timed_lazily(original, name, receivers, journal)
         if stage == "optimizer":
             return self.session.probe(Optimizers).timed(original, receivers)
-        if stage in _LAYER_STAGES:
+        if stage in LAYER_STAGES:
             return self.session.probe(Layers).timed(original, receivers, stage)
         if name in ("__getitem__", "create_item"):
             return wrappers.timed_lookup(original, receivers, journal)

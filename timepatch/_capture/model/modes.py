@@ -21,6 +21,7 @@ from timepatch._capture.tensors import tensors_in
 from timepatch._capture.user_code import is_users_file, users_location
 from timepatch._faults import contained
 from timepatch._recording import clock
+from timepatch._recording.events import EVALUATION, NEW_PASS
 from timepatch._recording.rows import Evaluation, Event, ModeChange
 
 _SEVERAL_CALLS = 3  # a teacher may well see two views of one batch
@@ -71,7 +72,7 @@ class Modes(Observer):
     def before_pass(self, loader: Any) -> None:
         """The line that makes an iterator is where a loader evaluates, or is restarted."""
         now = clock.now()
-        self.session.journal.note(Event("pass", now, now, users_location()))
+        self.session.journal.note(Event(NEW_PASS, now, now, users_location()))
 
     def forward(self, site: int, module: Any, inputs: Any) -> None:
         """An outermost model is being called. `module` is None if it is a plain callable."""
@@ -140,7 +141,7 @@ class Modes(Observer):
             start = inference.start
             end = clock.now() if steps.has_batch and not training_follows else inference.end
             location = _line_that_parts(inference.stack, _users_stack())
-            self.session.journal.note(Event("evaluation", start, end, location))
+            self.session.journal.note(Event(EVALUATION, start, end, location))
             steps.mark(
                 Evaluation(start, end, get_ident(), training_follows and not self.step_learnt)
             )

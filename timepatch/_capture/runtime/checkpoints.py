@@ -15,6 +15,7 @@ from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
 from timepatch._capture.torch_internals import is_compiling
 from timepatch._recording import clock
+from timepatch._recording.events import CHECKPOINT
 from timepatch._recording.rows import Event
 
 # Each module, and its function that writes a checkpoint.
@@ -56,4 +57,4 @@ class Checkpoints(Probe):
                 return original(*args, **kwargs)
         finally:
             self._thread.is_saving = False
-            session.journal.note(Event("checkpoint", start, clock.now(), location, name))
+            session.journal.note(Event(CHECKPOINT, start, clock.now(), location, name))

@@ -15,7 +15,7 @@ from timepatch._capture.probe import Probe
 from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.torch_internals import is_compiling
 from timepatch._recording import clock
-from timepatch._recording.events import COLLECT, COLLECTION
+from timepatch._recording.events import ASKED_TO_COLLECT, COLLECT, COLLECTION
 from timepatch._recording.rows import NO_KEY, Event, pack
 
 # Nanoseconds. Young objects are collected hundreds of times a second, and far quicker than this.
@@ -47,7 +47,9 @@ class GarbageCollection(Probe):
         finally:
             end, self._site = clock.now(), self._unasked
             if end - start >= NOTICEABLE:
-                self.session.journal.note(Event("gc", start, end, calling_line(), COLLECT))
+                self.session.journal.note(
+                    Event(ASKED_TO_COLLECT, start, end, calling_line(), COLLECT)
+                )
 
 
 def _row_writer(rows: bytearray, site: Callable[[], int]) -> Callable[..., Any]:

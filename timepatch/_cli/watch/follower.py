@@ -10,9 +10,9 @@ from pathlib import Path
 
 from timepatch._analysis.caveats import FEW_STEPS
 from timepatch._analysis.diagnosis import Diagnosis, diagnose
+from timepatch._analysis.ending import about_damage
 from timepatch._analysis.findings import Finding
-from timepatch._analysis.recorded import environment_of
-from timepatch._analysis.units import count, listed
+from timepatch._analysis.units import listed
 from timepatch._cli.watch import status
 from timepatch._cli.watch.history import History
 from timepatch._recording.heartbeat import Heartbeat, read_heartbeat
@@ -164,9 +164,7 @@ class _Run:
         recent = read_run(ranks, last_steps=max(_RECENT_STEPS // len(ranks), _FEWEST_RECENT))
         first = int(recent.steps["step"].min()) if len(recent.steps) else 0
         self._diagnosis = found = diagnose(recent)
-        each = (environment_of(recent, rank.rank).get("monitor", {}) for rank in ranks)
-        if damaged := sum(len(facts.get("damaged") or ()) for facts in each):
-            self._trouble = f"Left out as damaged: {count(damaged, 'file')} of the folder."
+        self._trouble = about_damage(recent)
         del recent
         is_early = self._history.steps < FEW_STEPS and not is_over
         # The first of the recent steps may be slow, but that is no warm-up.

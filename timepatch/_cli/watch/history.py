@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from timepatch._analysis.rises import jump_among
-from timepatch._tables.arrays import Floats, Integers, ratio
+from timepatch._tables.arrays import Floats, Integers, as_floats, ratio
 
 _BUCKETS = 1024
 # Starved workers make one long step and several short ones, so a pace needs many steps.
@@ -34,13 +34,13 @@ class History:
         self.steps = int(numbers.max()) + 1
         while self.steps > self.bucket * _BUCKETS:
             self._join_pairs()
-        bucket, durations = numbers // self.bucket, _numbers(steps["duration"])
+        bucket, durations = numbers // self.bucket, as_floats(steps["duration"])
         known = ~np.isnan(durations)
         at = (steps["mode"].isin(["eval"]).to_numpy(np.int64)[known], bucket[known])
         np.add.at(self._time, at, durations[known])
         np.add.at(self._count, at, 1)
         for name in self._memory.keys() & set(steps.columns):
-            np.fmax.at(self._memory[name], bucket, _numbers(steps[name]))
+            np.fmax.at(self._memory[name], bucket, as_floats(steps[name]))
         if len(read := steps["memory"].dropna()):
             self.latest_memory = float(read.iloc[-1])
 
@@ -81,7 +81,3 @@ class History:
         )
         for name, one in self._memory.items():
             self._memory[name] = np.append(np.fmax(one[::2], one[1::2]), [np.nan] * (_BUCKETS // 2))
-
-
-def _numbers(column: pd.Series[float]) -> Floats:
-    return np.asarray(column.to_numpy(np.float64, na_value=np.nan), np.float64)

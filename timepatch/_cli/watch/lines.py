@@ -75,8 +75,7 @@ class _News:
             yield f"{progress(scene)}.{f' {stage_shares(found)}' if found and has_stages else ''}"
             for rank in found.ranks if found else ():
                 data = "" if rank.wait is None else f", {seconds(rank.wait)} of it for data"
-                slowest = " (slowest)" if rank.straggles else ""
-                yield f"rank {rank.rank}{slowest}: {seconds(rank.step_time)} a step{data}"
+                yield f"{rank.title}: {seconds(rank.step_time)} a step{data}"
         yield from self._alerts(scene)
         if found and self._is_due(
             "verdict", (scene.run, _FIGURES.sub("", found.verdict)), math.inf

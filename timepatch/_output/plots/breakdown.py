@@ -13,14 +13,14 @@ from matplotlib.patches import Patch
 from timepatch._analysis.diagnosis import Diagnosis
 from timepatch._analysis.loops import OUR_COST
 from timepatch._analysis.ranks import RankSummary
+from timepatch._analysis.thresholds import NO_TIME
 from timepatch._analysis.tree import Node
-from timepatch._analysis.units import count, seconds
+from timepatch._analysis.units import seconds
 from timepatch._output.plots.drawing import COLOURS, LITERAL, finish, label, say, unit_for
 from timepatch._output.text.folding import is_our_cost
 
 # More bars than these would no longer be read at a glance.
 _MOST_NAMES, _MOST_NAMES_BESIDE, _MOST_RANKS = 12, 6, 16
-_NO_TIME = 1e-9  # seconds; finer than the clock, so only rounding is left
 _FILLS = {**COLOURS, OUR_COST: "#c9ccd1"}
 
 
@@ -79,8 +79,7 @@ def _bars(diagnosis: Diagnosis) -> Iterator[_Bar]:
     yield from _ranks(diagnosis.ranks) if diagnosis.ranks else [_Bar("whole step", loop.stages)]
     of_rank = f" of rank {loop.rank}" if diagnosis.ranks else ""
     yield from _group(f"Main process{of_rank}, self time", loop.main, _MOST_NAMES)
-    workers = count(loop.workers, "worker") if loop.workers else "Workers"
-    yield from _group(f"{workers}, beside the loop", loop.in_workers, _MOST_NAMES_BESIDE)
+    yield from _group(loop.workers_title, loop.in_workers, _MOST_NAMES_BESIDE)
     yield from _group("Other threads, beside the loop", loop.in_threads, _MOST_NAMES_BESIDE)
 
 
@@ -89,7 +88,7 @@ def _ranks(ranks: Sequence[RankSummary]) -> Iterator[_Bar]:
     some = f"{len(chosen)} of {len(ranks)} ranks" if len(chosen) < len(ranks) else "each rank"
     yield _Bar(f"Whole step, {some}", {})
     for rank in sorted(chosen, key=lambda rank: rank.rank):
-        yield _Bar(f"rank {rank.rank}{' (slowest)' if rank.straggles else ''}", rank.stages)
+        yield _Bar(rank.title, rank.stages)
 
 
 def _group(heading: str, nodes: Sequence[Node], most: int) -> Iterator[_Bar]:
@@ -116,6 +115,6 @@ def _own_costs(nodes: Sequence[Node], outer_stage: str) -> Iterator[tuple[str, s
         stage, own = node.stage or outer_stage, node.self_time
         if node.device_time is not None:
             own = node.device_time - sum(child.device_time or 0.0 for child in node.children)
-        if own > _NO_TIME or not node.children:
+        if own > NO_TIME or not node.children:
             yield node.name, stage, max(own, 0.0)
         yield from _own_costs(node.children, stage)

@@ -8,6 +8,8 @@ from typing import Any
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from timepatch._analysis.wording import shortened
+
 GREY = "#9aa0a6"
 COLOURS = {
     "sampler": "#1f6f78",
@@ -35,10 +37,8 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def label(text: object, limit: int = 44) -> str:
-    """One printable line, shortened in the middle since both ends of a dotted name matter."""
-    line = str(text)
-    if len(line) > limit:
-        line = f"{line[: limit // 2]}…{line[-(limit // 2 - 1) :]}"
+    """One printable line of at most this many characters."""
+    line = shortened(str(text), limit)
     return "".join(letter if letter.isprintable() else " " for letter in line)
 
 

@@ -1,4 +1,4 @@
-"""The pictures. matplotlib is optional, so it is imported only when one is drawn."""
+"""Draw a picture of a given kind, in a window or for the HTML page."""
 
 from __future__ import annotations
 
@@ -87,8 +87,7 @@ def _draw(figure: Figure, recording: Recording, kind: str, diagnosis: Diagnosis 
 
 def _timeline_ranks(recording: Recording, diagnosis: Diagnosis | None) -> list[int]:
     """Where there are too many for one picture: the slowest, and the first few others."""
-    environment = recording.environment
-    ranks = sorted(map(int, environment.get("ranks", [environment["rank"]])))
+    ranks = sorted(recording.rank_environments)
     if len(ranks) > _MOST_TIMELINE_RANKS:
         slow = {one.rank for one in (diagnosis or diagnose(recording)).ranks if one.straggles}
         ranks.sort(key=lambda rank: rank not in slow)

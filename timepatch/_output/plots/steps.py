@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from timepatch._output.plots.drawing import COLOURS, GREY, finish, say, unit_for
-from timepatch._recording.stages import STAGES
+from timepatch._recording.stages import STEP_PARTS
 from timepatch._tables.schema import Recording
 
 _MOST_COLUMNS = 400  # about two pixels each
@@ -44,7 +44,7 @@ def draw_steps(axes: Axes, recording: Recording) -> float:
 def _stages_stacked(
     axes: Axes, steps: pd.DataFrame, width: int, factor: float
 ) -> dict[str, Artist]:
-    stages = [stage for stage in (*STAGES, "other") if steps[stage].notna().any()]
+    stages = [stage for stage in STEP_PARTS if steps[stage].notna().any()]
     # A stage with no call in some step adds nothing to that step's height.
     means = steps[stages].fillna(0).groupby(steps["column"]).mean() * factor
     starts = means.index.to_numpy()

@@ -11,15 +11,15 @@ import pandas as pd
 
 from timepatch._analysis.changes import Changes, StepChange, find_changes
 from timepatch._analysis.loops import UNTIMED
-from timepatch._analysis.units import count, percent, seconds, times
-from timepatch._analysis.wording import PLUMBING, in_words, quoted
+from timepatch._analysis.thresholds import MOSTLY
+from timepatch._analysis.units import count, percent, seconds, seconds_if_measured, times
+from timepatch._analysis.wording import PLUMBING, in_loop, in_words, quoted
 from timepatch._output.text import memory
 from timepatch._output.text.branches import line_row
 from timepatch._output.text.page import Element, Grid, Page, Paragraph, Row
 from timepatch._tables.schema import Recording
 
 _MOST_ROWS, _MOST_LINES, _MOST_SETTINGS = 12, 5, 12
-_EXPLAINS_MOST = 0.5  # of a change: a cause that large outweighs all others together
 _NEARLY_AS_LARGE = 0.7  # of the largest change, which noise may have put first
 _MORE_QUEUEING = 0.1  # of the time; a smaller difference is usual between two runs
 _OTHER_BATCH_SIZE = 1.1  # times; an epoch's last, short batch moves the mean by less
@@ -49,7 +49,7 @@ class Comparison(Page):
         significant = changes.table[changes.table["significant"]]
         verdict = f"{_step_verdict(changes.step)} {_cause(changes, significant)}".strip()
         if changes.step and _has_several_loaders(changes) and not _is_renamed(changes.step):
-            verdict = f"{_loop(changes.step.loader)}: {verdict}"
+            verdict = f"{in_loop(changes.step.loader, None)}: {verdict}"
         return [
             [Paragraph(verdict, strong=True)],
             [Grid(list(_rows(significant, changes)))] if len(significant) else [],
@@ -65,10 +65,6 @@ def _has_several_loaders(changes: Changes) -> bool:
 
 def _is_renamed(step: StepChange | None) -> bool:
     return step is not None and step.loader != step.loader_after
-
-
-def _loop(loader: str | None) -> str:
-    return f"In {loader}" if loader else "With no loader"
 
 
 def _step_verdict(step: StepChange | None) -> str:
@@ -97,7 +93,7 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
     if step and step.beyond_noise and step.workers[0] != step.workers[1]:
         # Work that moves into workers costs what it did, so no row of the table shows this.
         waited = (step.waits[1] - step.waits[0]) / (step.after.mean - step.before.mean)
-        if waited >= _EXPLAINS_MOST:
+        if waited >= MOSTLY:
             return (
                 f"With {count(step.workers[1], 'worker')} instead of {step.workers[0]}, the wait "
                 f"for data went from {seconds(step.waits[0])} to {seconds(step.waits[1])} a step."
@@ -113,7 +109,7 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
             return "No single call explains it."
     # A longer wait is only a symptom where work in the workers explains it.
     work = significant[significant["stage"] != "wait"]
-    explains = len(work) and abs(work["change"].sum()) >= _EXPLAINS_MOST * abs(
+    explains = len(work) and abs(work["change"].sum()) >= MOSTLY * abs(
         significant["change"].iloc[0]
     )
     suspects = work if explains else significant
@@ -136,7 +132,7 @@ def _cause(changes: Changes, significant: pd.DataFrame) -> str:
 def _changed_line(changes: Changes, name: str, change: float) -> str | None:
     """A sentence on the line that explains most of this row's change, if one does."""
     for one in changes.lines:
-        if (one.line.inside or UNTIMED) != name or one.change / change < _EXPLAINS_MOST:
+        if (one.line.inside or UNTIMED) != name or one.change / change < MOSTLY:
             continue
         within = f" of {in_words(name)}" if one.line.inside else ""
         if np.isnan(one.before) or np.isnan(one.after):
@@ -150,7 +146,7 @@ def _changed_line(changes: Changes, name: str, change: float) -> str | None:
 
 def _rows(significant: pd.DataFrame, changes: Changes) -> Iterator[Row]:
     def cells(before: float, after: float, change: float) -> list[str]:
-        sides = ["-" if np.isnan(time) else seconds(time) for time in (before, after)]
+        sides = [seconds_if_measured(time) for time in (before, after)]
         return [*sides, f"{'+' if change > 0 else ''}{seconds(change)}"]
 
     several = _has_several_loaders(changes)
@@ -235,9 +231,8 @@ def _notes(changes: Changes) -> Iterator[str]:
 
 def _per_sample(step: StepChange) -> str | None:
     before, after = step.samples
-    if not (before > 0 and after > 0) or max(before, after) < _OTHER_BATCH_SIZE * min(
-        before, after
-    ):
+    is_counted = before > 0 and after > 0
+    if not is_counted or max(before, after) < _OTHER_BATCH_SIZE * min(before, after):
         return None
     return (
         f"A step has {count(round(before), 'sample')} before and {round(after):,} after, so one "

@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from timepatch._analysis.diagnosis import Diagnosis
 from timepatch._analysis.tree import Node
-from timepatch._analysis.units import count, listed, percent, seconds
+from timepatch._analysis.units import NOT_MEASURED, listed, percent, seconds
 from timepatch._analysis.wording import with_type
 from timepatch._output.text import branches, folding
 from timepatch._output.text.folding import Branch
 from timepatch._output.text.page import Row
 
 SMALL = 0.02  # of a step, or of a batch's loading: rows below this are folded
-NOT_MEASURED = "-"
 # The rows that each table may take, so that all of them fit one screen together.
 _MAIN_ROWS, _LAYER_ROWS, _WORKER_ROWS, _SIDE_ROWS, _TYPE_ROWS = 12, 12, 7, 3, 4
 _LOADING_ROWS = 4  # added to the main process's, where it does the loading itself
@@ -33,8 +32,7 @@ class LoopRows:
 
     def __iter__(self) -> Iterator[Row]:
         loop = self._loop
-        workers = count(loop.workers, "worker") if loop.workers else "Workers"
-        yield from self._calls(f"{workers}, beside the loop", loop.in_workers, _WORKER_ROWS)
+        yield from self._calls(loop.workers_title, loop.in_workers, _WORKER_ROWS)
         title = "Main process" + (f" of rank {loop.rank}" if self._name_rank else "")
         yield from self._calls(title, loop.main, _MAIN_ROWS + _LOADING_ROWS * (not loop.workers))
         yield from self._calls("Other threads, beside the loop", loop.in_threads, _SIDE_ROWS)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from timepatch._analysis.memory import PARTS, MemoryUse
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import listed, size
 
 _WORTH_DIVIDING = 0.01  # of the peak; parts that add up to less say nothing about it
 # Peaks that differ by less than this share, or this many bytes, differ between any two runs.
 _LEAST_CHANGE, _LEAST_BYTES = 0.1, 30_000_000
-_MOST_OF_A_CHANGE = 0.5
 
 
 def of_run(places: Mapping[str, MemoryUse]) -> Iterator[str]:
@@ -55,7 +55,7 @@ def _changed_part(old: MemoryUse, new: MemoryUse) -> str:
         if part in old.parts and part in new.parts
     }
     part = max(shares, key=shares.__getitem__, default=None)
-    if part is None or shares[part] < _MOST_OF_A_CHANGE:
+    if part is None or shares[part] < MOSTLY:
         return ""
     return f" {_in_words(part).capitalize()} took {_both(old.parts[part], new.parts[part])}."
 

@@ -30,10 +30,8 @@ _NARROWEST_TEXT = 10  # however narrow the terminal claims to be
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # No line may end between a number and its unit, so that space is swapped for a placeholder while
 # wrapping. It is a lone surrogate, which no text still holds after `printable`.
-_BEFORE_UNIT, _UNBREAKABLE = (
-    re.compile(r"(?<=\d) (?=(us|ms|s|min|h|B|kB|MB|GB|.?FLOP)\b)"),
-    "\ud800",
-)
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|B|kB|MB|GB|.?FLOP)\b)")
+_UNBREAKABLE = "\ud800"
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from timepatch._analysis.diagnosis import diagnose
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.ranks import RankSummary
 from timepatch._analysis.tree import Node
-from timepatch._analysis.units import count, listed, percent, seconds
+from timepatch._analysis.units import count, listed, percent, seconds, seconds_if_measured
 from timepatch._analysis.wording import shortened
 from timepatch._output.json import as_dict
 from timepatch._output.text import folding, memory, rates, totals
-from timepatch._output.text.loop_rows import NOT_MEASURED, SMALL, LoopRows
+from timepatch._output.text.loop_rows import SMALL, LoopRows
 from timepatch._output.text.page import Element, Grid, Page, Paragraph, Row, plain_lines
 from timepatch._tables.schema import Recording
 
@@ -128,13 +128,13 @@ def rank_rows(ranks: Sequence[RankSummary]) -> Iterator[Row]:
         return [rank.step_time, rank.wait, *map(rank.stages.get, stages)]
 
     def row(name: str, values: Sequence[float | None]) -> Row:
-        return Row(name, [NOT_MEASURED if it is None else seconds(it) for it in values], 1)
+        return Row(name, [*map(seconds_if_measured, values)], 1)
 
     yield Row("Ranks", ["step", "data", *stages], heading=True)
     most = _RANK_ROWS if len(ranks) <= _RANK_ROWS else _FEW_RANKS
     shown = sorted(ranks, key=lambda rank: not rank.straggles)[:most]
     for rank in sorted(shown, key=lambda rank: rank.rank):
-        yield row(f"rank {rank.rank}{' (slowest)' if rank.straggles else ''}", times(rank))
+        yield row(rank.title, times(rank))
     if rest := [times(rank) for rank in ranks if rank not in shown]:
         columns = [
             [time for time in column if time is not None] for column in zip(*rest, strict=True)
