@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from timepatch import TimepatchWarning, Timings, time_batch
+from timepatch._capture import user_code
 from timepatch._time_batch import dry_run, learner
 
 BATCH = (torch.ones(3, 2), torch.zeros(3, 2))
@@ -231,3 +232,26 @@ def test_a_progress_bar_shows_on_a_terminal_when_it_takes_long(monkeypatch):
 def test_bad_input_says_why(arguments, options, error, message):
     with pytest.raises(error, match=message):
         time_batch(*arguments, **options)
+
+
+def test_a_helper_from_the_users_own_installed_package_is_restored(monkeypatch, tmp_path):
+    package = types.ModuleType("own_package")
+    package.__file__ = str(tmp_path / "site-packages" / "own_package.py")
+    monkeypatch.setitem(sys.modules, "own_package", package)
+    monkeypatch.setattr(user_code, "_adopted", {"own_package"})
+
+    class Tally:
+        __module__ = "own_package"
+
+        def __init__(self):
+            self.calls = 0
+
+    class Counting(nn.Identity):
+        def forward(self, x):
+            self.tally.calls += 1
+            return x
+
+    model = Counting()
+    model.tally = Tally()
+    time_batch(model, [BATCH[0]])
+    assert model.tally.calls == 0

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,11 +18,11 @@ from torch.utils.data import DataLoader, Sampler
 
 from timepatch._capture import torch_internals
 from timepatch._capture.discovery import parts, roles
+from timepatch._capture.user_code import is_users_file
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
 
 _TRAINING = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
-_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))
 _STATEFUL_LIBRARIES = {"fastai", "fastcore", "fasttransform", "accelerate"}
 _DATA = ("dataset", "data_source", "_iterator")
 _LONGEST_WALK = 100_000
@@ -192,10 +190,9 @@ def _is_stateful(value: Any) -> bool:
         return True
     # The user's own classes too, such as a sampler or a callback's helper.
     home = type(value).__module__
-    file = os.path.normcase(getattr(sys.modules.get(home), "__file__", None) or "")
-    is_installed = file.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in file
-    is_users = home == "__main__" or (bool(file) and not is_installed)
-    return is_users and not home.startswith("timepatch.") and not roles.is_dataset(value)
+    file = getattr(sys.modules.get(home), "__file__", None)
+    is_users = home == "__main__" or (isinstance(file, str) and is_users_file(file))
+    return is_users and not roles.is_dataset(value)
 
 
 def _refill(container: Any, contents: Any) -> None:
