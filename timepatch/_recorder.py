@@ -19,7 +19,8 @@ from timepatch._capture.memory.causes import is_out_of_memory
 from timepatch._capture.memory.process import ProcessMemory
 from timepatch._capture.session import Options, Session, sessions
 from timepatch._capture.spans import span_stopwatch
-from timepatch._capture.workers.processes import Processes, Ticket, session_for
+from timepatch._capture.workers.messages import Ticket
+from timepatch._capture.workers.processes import Processes, session_for
 from timepatch._faults import contained
 from timepatch._patching.interrupts import uninterrupted
 from timepatch._probes import PROBES
@@ -78,9 +79,8 @@ class Recorder(Timings):
     def __enter__(self) -> Recorder:
         with uninterrupted():
             self._session.start()
-        self._session.probe(
-            Processes
-        ).needed_everywhere |= not self._session.is_profiling  # for spans
+        if not self._session.is_profiling:  # any process may have spans
+            self._session.probe(Processes).needed_everywhere = True
         return self
 
     def __exit__(

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Subset
 import timepatch
 from timepatch._cli.watch import status
 from timepatch._monitor import pulse
-from timepatch._recording.heartbeat import IDLE, Heartbeat, Place, read_heartbeat, write_heartbeat
+from timepatch._storage.heartbeat import IDLE, Heartbeat, Place, read_heartbeat, write_heartbeat
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="forks, and calls the C library")
 

@@ -1,1 +1,1 @@
-"""Measure a running program. `probe.py` has the interface, and `probes.py` the list."""
+"""Measure a running program. `probe.py` has the interface, and `../_probes.py` the list."""

@@ -27,9 +27,8 @@ _MOST_EARNING = 8  # times the step before, or the long mean
 _STALL, _SHORTEST_STALL = 2, 5_000_000  # times the long mean, plus these nanoseconds
 _STALLS_KEPT = 6  # of each length
 _FOR_A_STALL = 0.25  # of its length may be owed, so that the longest are seen first
-_MOST_AHEAD = (
-    64  # steps that are decided before they come, so that a slowdown is not missed for long
-)
+# No more steps than this are decided before they come, so that a slowdown is not missed for long.
+_MOST_AHEAD = 64
 
 
 class Schedule:
@@ -47,9 +46,8 @@ class Schedule:
         self._claimed: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self._lengths: collections.deque[float] = collections.deque(maxlen=_COSTS_KEPT)
         self.cost = 1.0  # of a detailed step
-        self._recent = self._long = self._mean = (
-            0.0  # of a step; only the last counts most of a stall
-        )
+        # Running means of a step's length. The first two leave out most of a stall.
+        self._recent = self._long = self._mean = 0.0
         self._savings = self._last = 0.0
         self._lost = 0.0  # since steps turned slow
         self._stalls: dict[int, list[int]] = {}  # their steps, by the logarithm of their length

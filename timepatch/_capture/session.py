@@ -36,6 +36,8 @@ class Options(NamedTuple):
 
 
 class _Thread(threading.local):
+    """What all probes need to know about this thread."""
+
     loading = False  # inside a loader, where modules are transforms and not models
 
 

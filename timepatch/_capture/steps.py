@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # two readings in a row, which make one step's figure, out of every so many.
 _QUICK_STEP = 4_000_000  # nanoseconds
 _SAMPLE_EVERY = 32
-_QUICK_COARSE_STEP = 40_000_000
+_QUICK_COARSE_STEP = 40_000_000  # in place of `_QUICK_STEP`, where a budget has switched detail off
 # While steps are skipped, this many recent rows stay: they may be of batches yet to be used.
 _ROWS_KEPT_WHILE_SKIPPING = 200_000
 

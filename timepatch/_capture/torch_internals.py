@@ -1,4 +1,7 @@
-"""Every private name of torch that we rely on. Where one is missing, one measurement is dropped."""
+"""Private names of torch that we rely on. Where one is missing, one measurement is dropped.
+
+Those of a single subject are in the other files named `*_internals.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -212,6 +215,10 @@ is_compiled: Callable[[Any], Any] = (
 )
 
 
+# On the stack for as long as an ordinary call, `module(x)`, lasts.
+ORDINARY_CALL = getattr(_find("nn.Module._call_impl"), "__code__", None)
+
+
 def is_plain_module_call(call: Any) -> bool:
     """Whether `Module.__call__` only chooses between two methods, as `module_call.py` assumes."""
     names = getattr(getattr(call, "__code__", None), "co_names", ())
@@ -335,25 +342,6 @@ def gpus_without_initialising() -> int:
         warnings.simplefilter("ignore")
         return max(int(count()), 0)
     return 0
-
-
-def hide_from_compiler(code: CodeType) -> None:
-    """Keep TorchDynamo from compiling a frame of ours, and from counting it toward its limits."""
-    frames = _find("_C._dynamo.eval_frame")
-    for inner in _with_nested(code):
-        if hasattr(frames, "set_code_exec_strategy"):
-            action = frames._FrameAction
-            strategy = frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
-            frames.set_code_exec_strategy(inner, strategy)
-        elif hasattr(frames, "skip_code"):
-            frames.skip_code(inner)
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 MODULE_CHILDREN = "_modules"

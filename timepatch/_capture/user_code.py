@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ OUR_FOLDER = os.path.normcase(os.path.dirname(os.path.dirname(__file__))) + os.s
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 _TYPED_IN = ("<ipython-input", "<stdin>", "<python-input")
 _MOST_REMEMBERED = 8192
+_LONGEST_TEXT = 200  # characters that are kept of a line
 
 _known: dict[str, bool] = {}
 _adopted: set[str] = set()
@@ -41,6 +43,21 @@ def users_location(frame: FrameType | None = None) -> str | None:
     while frame is not None and not is_users_file(frame.f_code.co_filename):
         frame = frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """All of the user's that are running, from this frame or the caller's outward."""
+    frames, frame = [], frame or sys._getframe(1)
+    while frame is not None:
+        if is_users_file(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def line_text(file: str, line: int) -> str | None:
+    """None if the source can't be read."""
+    return linecache.getline(file, line).strip()[:_LONGEST_TEXT] or None
 
 
 def _is_users(file: str) -> bool:

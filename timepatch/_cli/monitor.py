@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from timepatch._cli.terminal import COULD_NOT_RUN, remark, show
 from timepatch._cli.timed_script import TimedScript, check_script
 from timepatch._faults import contained
-from timepatch._storage.paths import RANK, folder_path, shown
+from timepatch._storage.paths import shared_folder, shown
 
 if TYPE_CHECKING:
     from timepatch._recorder import Recorder
@@ -36,10 +36,8 @@ def monitor(options: argparse.Namespace) -> int:
 
 
 def _checked_folder(given: str) -> Path:
-    """Fail now and not after the script's imports. Absolute, since it may change folder."""
-    folder = folder_path(given).absolute()
-    if RANK in str(folder):
-        raise ValueError(f"ranks share one folder: leave {RANK} out of {shown(given)}")
+    """Fail now and not after the script's imports."""
+    folder = shared_folder(given)
     nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
     if not nearest.is_dir():
         raise NotADirectoryError(f"cannot write to {shown(given)}: {shown(nearest)} is no folder")

@@ -6,7 +6,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from timepatch._cli.terminal import COULD_NOT_RUN, remark, show
+from timepatch._cli.terminal import COULD_NOT_RUN, UNREADABLE, remark, show
 from timepatch._storage.atomic import check_writable
 from timepatch._storage.paths import destination, is_same_file, shown, sources
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from timepatch._analysis.changes import StepChange
 
 _SLOWER = 1  # the exit status of a failed --fail-over
-_INPUT_ERRORS = (OSError, ValueError, MemoryError)
 
 
 def report(options: argparse.Namespace) -> int:
@@ -41,7 +40,7 @@ def report(options: argparse.Namespace) -> int:
             if any(is_same_file(target, other) for other in taken):
                 raise ValueError(f"{shown(target)} is named twice, and would be overwritten")
             taken.append(target)
-    except _INPUT_ERRORS as error:
+    except UNREADABLE as error:
         remark(error)
         return COULD_NOT_RUN
     printed = show(Report(recording), sys.stdout)
@@ -60,7 +59,7 @@ def compare(options: argparse.Namespace) -> int:
 
     try:
         before, after = load_recording(options.before), load_recording(options.after)
-    except _INPUT_ERRORS as error:
+    except UNREADABLE as error:
         remark(error)
         return COULD_NOT_RUN
     comparison = Comparison(before, after)

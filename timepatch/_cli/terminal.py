@@ -9,6 +9,7 @@ import sys
 from typing import TextIO
 
 COULD_NOT_RUN = 2  # the exit status for bad input, or output that could not be written
+UNREADABLE = (OSError, ValueError, MemoryError)  # what reading a saved run or a folder may raise
 
 
 def show(result: object, stream: TextIO | None) -> bool:
@@ -55,6 +56,12 @@ def remark(message: object) -> None:
         stream.flush()
     except (OSError, ValueError):  # it is full or closed, or the terminal has gone
         _discard_output(stream)
+
+
+def flush_scripts_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # the script may have closed or replaced it
+            stream.flush()
 
 
 def _as_text(result: object, stream: TextIO) -> str:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from timepatch._cli import program
 from timepatch._cli.exit_action import ExitAction, undisturbed
-from timepatch._cli.terminal import remark
+from timepatch._cli.terminal import flush_scripts_output, remark
 from timepatch._faults import contained
 from timepatch._patching.imports import ImportWatcher
 from timepatch._storage.paths import shown
@@ -89,7 +89,7 @@ class TimedScript(abc.ABC):
         is_first = self.is_in_own_process() and self._finishing.acquire(blocking=False)
         try:
             if is_first:
-                _flush_scripts_output()
+                flush_scripts_output()
             yield is_first and not self._finished
         finally:
             if is_first:
@@ -115,7 +115,7 @@ class TimedScript(abc.ABC):
             if self._finished:
                 return
             try:
-                _flush_scripts_output()
+                flush_scripts_output()
                 if "torch" not in sys.modules:
                     self.before_finish_without_torch()
                 with searching_first(self.library_folders):
@@ -125,12 +125,6 @@ class TimedScript(abc.ABC):
                     self.finish(self.recorder)
             finally:
                 self._finished = True
-
-
-def _flush_scripts_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):  # the script may have closed or replaced it
-            stream.flush()
 
 
 def _has_threads_to_wait_for() -> bool:

@@ -21,15 +21,14 @@ from timepatch._capture.workers.processes import Processes
 from timepatch._faults import contained, warn
 from timepatch._monitor.link import Link
 from timepatch._recording import clock
-from timepatch._recording.feed import Description, Opening, Reply, Update, lasting, sender_of
-from timepatch._recording.rows import ROW, Block, Snapshot
+from timepatch._recording.feed import Description, Opening, Reply, Update, lasting
+from timepatch._recording.rows import Block, Snapshot
 from timepatch._storage import folder
 from timepatch._storage.paths import GivenPath, folder_path, shown
 
 _LONGEST_TICK, _SHORTEST_TICK = 0.5, 0.02  # seconds between updates, which is what a kill can lose
-_MOST_BACKLOG = (
-    32 << 20
-)  # bytes that may wait for a writer whose disk hangs; later rows are dropped
+# Bytes that may wait for a writer whose disk hangs. Later rows are dropped.
+_MOST_BACKLOG = 32 << 20
 _PATIENCE = 60.0  # seconds that `stop()` or a question waits for a word from the writer
 _SENDERS_KEPT = 256  # processes whose lasting notes are kept while rows are dropped
 _runs = itertools.count()
@@ -153,9 +152,7 @@ class Feeder(Probe):
             session.probe(Lines).collect()
             blocks, device_times = journal.take(), bytes(journal.device_times)
             del journal.device_times[: len(device_times)]
-            arrived = (processes := session.probe(Processes)).mailbox.collect()
-            processes.rows_collected += sum(len(block.rows) for block in arrived) // ROW.size
-            blocks += arrived
+            blocks += session.probe(Processes).take_arrived()
             if self._is_writer_gone:
                 return 0
             if link.backlog > _MOST_BACKLOG and not is_last:
@@ -182,8 +179,8 @@ class Feeder(Probe):
 
     def _drop(self, blocks: list[Block]) -> None:
         for block in blocks:
-            earlier = self._dropped.pop(sender_of(block), None)
-            self._dropped[sender_of(block)] = lasting([earlier, block] if earlier else [block])
+            earlier = self._dropped.pop(block.sender, None)
+            self._dropped[block.sender] = lasting([earlier, block] if earlier else [block])
         workers = [sender for sender in self._dropped if sender[0] != os.getpid()]
         for sender in workers[:-_SENDERS_KEPT]:
             del self._dropped[sender]

@@ -7,7 +7,6 @@ import contextlib
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from timepatch._patching.interrupts import child_exit_hidden
 from timepatch._recording.feed import Opening, Reply, Update, receive, send
+from timepatch._recording.helper_process import is_frozen, start_helper
 
 # As an orphan, the writer is not among the program's children, and `os.wait()` never waits for it.
 _LAUNCH = """
@@ -37,25 +37,16 @@ class Link:
     """Starts the writer. `on_reply` is called on a side thread, and with None when it has gone."""
 
     def __init__(self, on_reply: Callable[[Reply | None], None]) -> None:
-        if getattr(sys, "frozen", False):  # `sys.executable` would start the program again
+        if is_frozen():
             raise RuntimeError("monitor() needs a Python interpreter, which a frozen program lacks")
         self._on_reply = on_reply
         self._outbox: collections.deque[bytes | None] = collections.deque()
         self._waiting = threading.Semaphore(0)
         self._posted = self._sent = 0  # bytes
         paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+        paths.append(str(Path(__file__).parents[2]))
         with child_exit_hidden():
-            self._launcher = subprocess.Popen(
-                [sys.executable, "-I", "-c", _LAUNCH, *paths, str(Path(__file__).parents[2])],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | _VARIABLES,
-                # Its own group, so that a signal to the program's spares it.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
+            self._launcher = start_helper(["-c", _LAUNCH, *paths], os.environ | _VARIABLES)
             if hasattr(os, "fork"):
                 self._launcher.wait()
         assert self._launcher.stdin is not None

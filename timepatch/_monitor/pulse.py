@@ -18,7 +18,7 @@ from timepatch._capture.stalls.places import place_of
 from timepatch._capture.stalls.workers import WorkerPlaces
 from timepatch._monitor.feeder import Feeder
 from timepatch._recording import clock
-from timepatch._recording.heartbeat import Heartbeat, Place, write_heartbeat
+from timepatch._storage.heartbeat import Heartbeat, Place, write_heartbeat
 
 _LOOK_EVERY = 1.0  # seconds
 _RAREST_BEAT = 5.0  # seconds; more often would burden a file system that many ranks share

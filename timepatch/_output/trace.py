@@ -66,6 +66,8 @@ class _Track:
 
 @dataclass(frozen=True)
 class _Slice:
+    """A bar in the viewer, on the row that it was given."""
+
     pid: int
     tid: int
     start: int  # nanoseconds, so that nesting is decided without rounding
@@ -89,6 +91,8 @@ class _Slice:
 
 
 class _Trace:
+    """Turns one recording into events, and gives out the ids of their processes and rows."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._ids = itertools.count(_FIRST_MADE_UP_ID)

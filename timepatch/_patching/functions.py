@@ -22,11 +22,11 @@ destinations: dict[str, weakref.ref[Callable[..., Any]]] = {}
 
 _KEY = "<key>"
 _IDENTIFYING = ("co_name", "co_qualname", "co_filename", "co_firstlineno")
-_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def can_redirect(function: object) -> bool:
-    return type(function) is FunctionType and not function.__code__.co_flags & _LAZY
+    return type(function) is FunctionType and not function.__code__.co_flags & RESUMABLE
 
 
 class FunctionPatch(Patch):
@@ -50,7 +50,7 @@ class FunctionPatch(Patch):
         self._key = f"{id(function)}/{len(self.beneath())}"
         destination = self._wrap(twin)
         _route(self._key, destination)
-        self._destination = destination
+        self._destination = destination  # the table holds it only weakly
         stub = _stub(_parameters(code), code.co_freevars)
         names: dict[str, Any] = {
             name: getattr(code, name) for name in _IDENTIFYING if hasattr(code, name)

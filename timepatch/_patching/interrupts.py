@@ -6,45 +6,39 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
     """A SIGINT that arrives inside the block is handed to its usual handler after it."""
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
-        return
-    held: list[FrameType | None] = []
-    try:
-        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if held:
-            usual(signal.SIGINT, held.pop())
+    return _held_back(signal.SIGINT)
 
 
-@contextlib.contextmanager
-def child_exit_hidden() -> Iterator[None]:
+def child_exit_hidden() -> contextlib.AbstractContextManager[None]:
     """For a block that starts a child and waits for it: spare the program's SIGCHLD handler.
 
     The handler is still called, after the block, if one of the program's own children has news.
     """
-    usual = signal.getsignal(signal.SIGCHLD) if hasattr(os, "waitid") else None
+    if not hasattr(os, "waitid"):
+        return contextlib.nullcontext()
+    return _held_back(signal.SIGCHLD, is_still_due=_a_child_has_news)
+
+
+@contextlib.contextmanager
+def _held_back(number: int, is_still_due: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    usual = signal.getsignal(number)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield
         return
     held: list[FrameType | None] = []
     try:
-        signal.signal(signal.SIGCHLD, lambda _, frame: held.append(frame))
+        signal.signal(number, lambda _, frame: held.append(frame))
         yield
     finally:
-        signal.signal(signal.SIGCHLD, usual)
-        if held and _a_child_has_news():
-            usual(signal.SIGCHLD, held.pop())
+        signal.signal(number, usual)
+        if held and is_still_due():
+            usual(number, held.pop())
 
 
 def _a_child_has_news() -> bool:

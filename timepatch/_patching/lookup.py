@@ -12,7 +12,7 @@ from timepatch._patching.functions import can_redirect
 from timepatch._patching.patches import ABSENT, unpatched
 from timepatch._patching.proxies import is_data_descriptor, unwrapped
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags; a type written in Python has only the first
 
 
 class Place(NamedTuple):
@@ -40,7 +40,7 @@ def describe(target: Any) -> str:
 
 
 def is_patchable(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def defining_class(cls: type, name: str) -> type | None:

@@ -17,6 +17,8 @@ from timepatch._patching.patches import ABSENT, Patch
 if TYPE_CHECKING:
 
     class _Proxy:
+        """What the type checker sees of wrapt's proxy."""
+
         __wrapped__: Any
 
         def __init__(self, wrapped: Any) -> None: ...

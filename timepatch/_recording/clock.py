@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 # Nanoseconds, comparable between the processes of one machine.
 now: Callable[[], int] = time.perf_counter_ns
+NEVER = 1 << 62  # a time that does not come
 
 # Nanoseconds on a core for this thread, the same for its process, and waiting for a core.
 Usage = tuple[int, int, int | None]

@@ -91,10 +91,6 @@ def _read(pipe: IO[bytes], size: int) -> bytes:
     return b"".join(pieces)
 
 
-def sender_of(block: Block) -> tuple[int, int]:
-    return block.pid, block.born
-
-
 def lasting(blocks: Sequence[Block]) -> Block:
     """One process's blocks, without their rows, and with only the notes that later ones need."""
     passes: dict[int, deque[Pass]] = defaultdict(lambda: deque(maxlen=_PASSES_KEPT))

@@ -112,11 +112,8 @@ class Journal:
 
     def add_all(self, blocks: list[Block]) -> None:
         """Workers send a block for each batch. Joined up, they take far less room."""
-        senders: dict[tuple[int, int], list[Block]] = {}
-        for block in blocks:
-            senders.setdefault((block.pid, block.born), []).append(block)
         fits = sum(len(block.rows) for block in blocks) <= (self.limit - self._kept) * ROW.size
-        for block in map(joined, senders.values()) if fits else blocks:
+        for block in joined_by_sender(blocks) if fits else blocks:
             self.add(block)
         self._after_spill()
 
@@ -190,8 +187,16 @@ class Journal:
         self.room = min(_BLOCK_ROWS, self.limit - self._kept) * ROW.size
 
 
-def joined(blocks: list[Block]) -> Block:
-    """One process's blocks. Its words and sites only grow, so one has them all."""
+def joined_by_sender(blocks: list[Block]) -> list[Block]:
+    """One block for each process."""
+    senders: dict[tuple[int, int], list[Block]] = {}
+    for block in blocks:
+        senders.setdefault(block.sender, []).append(block)
+    return [_joined(own) if len(own) > 1 else own[0] for own in senders.values()]
+
+
+def _joined(blocks: list[Block]) -> Block:
+    """A process's words and sites only grow, so one of its blocks has them all."""
     notes = [note for block in blocks for note in block.noted()]
     return max(reversed(blocks), key=lambda block: len(block.words) + len(block.sites))._replace(
         worker=next((block.worker for block in blocks if block.worker is not None), None),

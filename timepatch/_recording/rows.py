@@ -94,6 +94,8 @@ class Request(NamedTuple):
 
 
 class PassEnd(NamedTuple):
+    """The loop has finished with a pass, at the time `start`."""
+
     pass_key: int
     start: int
     exhausted: bool
@@ -103,6 +105,8 @@ class PassEnd(NamedTuple):
 
 
 class Shutdown(NamedTuple):
+    """Stopping the workers of a pass."""
+
     pass_key: int
     start: int
     end: int
@@ -199,6 +203,10 @@ class Block(NamedTuple):
     words: tuple[str, ...]  # device and error names, which rows refer to by position
     sites: tuple[Site, ...] = ()  # those that a child made itself
     costs: tuple[tuple[int, TimerCost], ...] = ()  # by kind of row, as last measured
+
+    @property
+    def sender(self) -> tuple[int, int]:
+        return self.pid, self.born
 
     def noted(self) -> list[Note]:
         notes: list[Note] = pickle.loads(self.notes)

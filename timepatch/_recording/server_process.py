@@ -11,6 +11,7 @@ from multiprocessing import connection
 from pathlib import Path
 
 from timepatch._patching.interrupts import child_exit_hidden
+from timepatch._recording.helper_process import is_frozen, start_helper
 
 _TIME_TO_END = 2  # seconds; it needs milliseconds, unless it hangs
 
@@ -23,19 +24,10 @@ class ServerProcess:
     """
 
     def __init__(self, script: Path, key: bytes, patience: float) -> None:
-        if getattr(sys, "frozen", False):  # `sys.executable` would start the program again
+        if is_frozen():
             raise RuntimeError("a frozen program needs Recorder(manager=...)")
         with child_exit_hidden():
-            self._launcher = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(script), str(os.getpid())],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                # Its own group, so that Ctrl-C does not take the results with it.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
+            self._launcher = start_helper(["-S", str(script), str(os.getpid())])
             assert self._launcher.stdin is not None
             assert self._launcher.stdout is not None
             self._input, self._output = self._launcher.stdin, self._launcher.stdout

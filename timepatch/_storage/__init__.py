@@ -1,1 +1,1 @@
-"""The saved file, atomic writes and paths."""
+"""The saved file, a monitored run's folder, atomic writes and paths."""

@@ -42,6 +42,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise named from None
 
 
+def write_unsynced(path: Path, content: bytes) -> None:
+    """The quick way, for a file of our own that has one writer and need not survive a power cut."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_bytes(content)
+    os.replace(draft, path)
+
+
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # a symbolic link stays one

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from timepatch._storage.atomic import replacing
-from timepatch._storage.paths import RANK, GivenPath, folder_path, shown
+from timepatch._storage.paths import GivenPath, folder_path, shared_folder, shown
 
 FORMAT_VERSION = 1
 IDENTITY, INDEX, OLDER_INDEX = "process.json", "index.json", "index-older.json"
@@ -91,9 +91,7 @@ def launch(rank: int, world_size: int, number: int) -> dict[str, Any]:
 
 def claim(given: GivenPath, every: float, own_launch: Mapping[str, Any]) -> Path:
     """Make the folder if need be, and in it a new directory for this process."""
-    folder = folder_path(given).absolute()
-    if RANK in str(folder):
-        raise ValueError(f"ranks share one folder: leave {RANK} out of {shown(folder)}")
+    folder = shared_folder(given)
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"cannot write to {shown(folder)}: it is not a folder")
     directory = None

@@ -15,7 +15,8 @@ if TYPE_CHECKING:  # `timepatch run` checks its path before anything may import 
 GivenPath = str | os.PathLike[str]
 RANK = "{rank}"
 
-# Whoever reads a recording from disk is not one of its ranks, and has no rival for a name.
+# Recordings that were read from disk. No other rank is saving beside them, so their files get no
+# rank in their names unless the path asks for it.
 reopened: weakref.WeakSet[Recording] = weakref.WeakSet()
 
 
@@ -33,6 +34,14 @@ def expand(given: GivenPath) -> Path:
 def folder_path(given: GivenPath) -> Path:
     """As `expand`, for a path that may end in a slash."""
     return expand(Path(given) if isinstance(given, str) and given else given)
+
+
+def shared_folder(given: GivenPath) -> Path:
+    """One that all ranks write to. It is absolute, since the program may change folder."""
+    folder = folder_path(given).absolute()
+    if RANK in str(folder):
+        raise ValueError(f"ranks share one folder: leave {RANK} out of {shown(given)}")
+    return folder
 
 
 def shown(path: GivenPath) -> str:

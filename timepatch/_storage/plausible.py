@@ -20,6 +20,8 @@ _ROUNDING = 1e-6  # how far below zero a difference of two times may come out
 
 
 class _Number(NamedTuple):
+    """The range that a value must lie in."""
+
     least: float
     most: float
     whole: bool = True

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from timepatch._recording.feed import Description, Update, lasting, sender_of
-from timepatch._recording.journal import joined
+from timepatch._recording.feed import Description, Update, lasting
+from timepatch._recording.journal import joined_by_sender
 from timepatch._recording.rows import DEVICE_TIME, Block, Fetch, Snapshot
 from timepatch._recording.stages import COMPUTE_STAGES
 from timepatch._tables.arrays import NONE, Flags, Table, pick
@@ -67,10 +67,7 @@ class Window:
 
     def add(self, update: Update) -> None:
         self._latest, self._description = update, update.description or self._description
-        senders: dict[tuple[int, int], list[Block]] = {}
-        for block in update.blocks:
-            senders.setdefault(sender_of(block), []).append(block)
-        blocks = [joined(own) if len(own) > 1 else own[0] for own in senders.values()]
+        blocks = joined_by_sender(update.blocks)
         self._blocks += [(self._seconds(update.time), block) for block in blocks]
         self._device_times += update.device_times
         self._size += sum(map(_size_of, blocks)) + len(update.device_times)
@@ -250,7 +247,7 @@ class Window:
 
         senders: dict[tuple[int, int], list[tuple[float, Block]]] = {}
         for entry in self._blocks:
-            senders.setdefault(sender_of(entry[1]), []).append(entry)
+            senders.setdefault(entry[1].sender, []).append(entry)
         self._blocks, gone = [], set()
         for sender, entries in senders.items():
             kept: list[tuple[float, Block]] = []

@@ -26,6 +26,8 @@ def watch_operators(
     """`count` is given each operator, its arguments, and its FLOPs if there is a formula."""
 
     class Watching(FlopCounterMode):
+        """torch's counter, which hands each operator to `count` and keeps no totals."""
+
         def _count_flops(self, operator: Any, out: Any, args: Any, kwargs: Any) -> Any:
             formula = self.flop_registry.get(operator)
             count(operator, args, formula and formula(*args, **kwargs, out_val=out))
@@ -38,6 +40,8 @@ def watch_operators(
 
 
 class _NoTracker:
+    """Stands in for the counter's tracker of modules, and does nothing."""
+
     def __enter__(self) -> None:
         pass
 

@@ -39,6 +39,8 @@ _SOON = 24 * 3600  # seconds; a job may well be meant to run so long
 
 
 class _Growth(NamedTuple):
+    """A steady rise of memory, in bytes, and where it had got to."""
+
     on_device: bool
     per_step: float
     last_step: float

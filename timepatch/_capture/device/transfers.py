@@ -28,12 +28,16 @@ _READS = ("item", "cpu", "tolist", "__bool__", "__float__", "__int__")
 
 
 class _Transfer(NamedTuple):
+    """What one call turns out to be: a copy to a device, or a wait for one."""
+
     stage: str
     device: str | None
     blocks: bool  # whether the host waits for all that was queued before
 
 
 class _Thread(threading.local):
+    """Whether this thread is inside a timed copy or wait."""
+
     busy = False  # a tensor subclass repeats each call from its `__torch_function__`
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
-import linecache
 import os
 import threading
 from types import CodeType
 
-from timepatch._capture.user_code import OUR_FOLDER, is_users_file
+from timepatch._capture.user_code import OUR_FOLDER, is_users_file, line_text
+from timepatch._patching.functions import RESUMABLE
 from timepatch._recording.marks import SourceLine
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _OUR_WRAPPERS = tuple(OUR_FOLDER + name for name in ("_capture", "_patching", "_frameworks"))
 # Importing and compiling run a great deal of Python, and our calibration must run at full speed.
@@ -25,7 +23,6 @@ _NEVER_FOLLOWED = (
     os.path.join(OUR_FOLDER, "_capture", "lines", "threads"),
 )
 _MOST_FUNCTIONS = 50_000  # a program may make new code without end
-_LONGEST_TEXT = 200
 
 
 class Line:
@@ -60,7 +57,7 @@ class Function:
         is_written_by_user = not is_stub and is_users_file(code.co_filename)
         # A comprehension is part of the line that holds it.
         self.is_users = is_written_by_user and code.co_name not in _COMPREHENSIONS
-        self.is_resumable = bool(code.co_flags & _RESUMABLE)
+        self.is_resumable = bool(code.co_flags & RESUMABLE)
         self.is_closed = any(part in file for part in _NEVER_FOLLOWED) or (
             file.startswith(OUR_FOLDER) and not file.startswith(_OUR_WRAPPERS)
         )
@@ -112,8 +109,8 @@ class Catalog:
         with self._lock:
             lines = list(self._lines)[self._lines_told :]
             libraries = tuple(self._libraries)[self._libraries_told :]
-            texts = [linecache.getline(*key[:2]).strip()[:_LONGEST_TEXT] for key in lines]
+            texts = [line_text(*key[:2]) for key in lines]
             self._lines_told += len(lines)
             self._libraries_told += len(libraries)
         pairs = zip(lines, texts, strict=True)
-        return tuple(SourceLine(*key, text or None) for key, text in pairs), libraries
+        return tuple(SourceLine(*key, text) for key, text in pairs), libraries

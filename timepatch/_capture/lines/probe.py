@@ -9,7 +9,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from timepatch._capture import torch_internals
-from timepatch._capture.lines.compiler_internals import hide_with_callees
+from timepatch._capture.compiler_internals import hide_with_callees
 from timepatch._capture.lines.monitoring import Monitor
 from timepatch._capture.lines.settrace import SettraceTracer
 from timepatch._capture.lines.threads import Tracers

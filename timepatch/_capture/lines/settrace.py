@@ -59,7 +59,7 @@ class SettraceTracer(Tracer):
         self._is_deep = False
         self._passed_over: dict[int, int] = {}  # by the calling frame
         self._most_visits = self._calls_left = self._skimmed = self._next_exploration = 0
-        self._allowance, self._deep_work, self._step_start = 0.0, 0, clock.now()
+        self._allowance, self._step_start = 0.0, clock.now()
 
     def obstacle(self) -> str | None:
         if sys.gettrace() in (None, self._on_call):

@@ -34,6 +34,8 @@ class Job(NamedTuple):
 
 
 class _Thread(threading.local):
+    """The batch that this thread is loading, or has loaded and not yet sent."""
+
     expected: tuple[Job, int] | None = None  # the job and task that it is about to load itself
     fetching = False  # a loader inside a dataset is that dataset's own business
     unsent: Fetch | None = None

@@ -133,10 +133,8 @@ class Iterators(Probe):
         if get_worker_info() is not None:
             return False
         with contained("follow an iterator that was already running"):
-            dataset, workers = (
-                torch_internals.dataset_of(iterator),
-                torch_internals.worker_count(iterator),
-            )
+            dataset = torch_internals.dataset_of(iterator)
+            workers = torch_internals.worker_count(iterator)
             owners = (
                 loader for loader, _ in self._loaders.known.items() if hasattr(loader, "dataset")
             )

@@ -70,6 +70,8 @@ class _Made(NamedTuple):
 
 
 class _Thread(threading.local):
+    """Tells the probes that see a worker start which pass it is for."""
+
     starting: OpenPass | None = None  # the pass whose workers are being started or resumed
 
 
@@ -153,10 +155,8 @@ class Loaders(Probe):
             collate_site = loader.collate_site
         name = loader.name if self.is_watched(loader) else None
         job = Job(os.getpid() << 32 | next(self._keys), collate_site, facts.prebatched, name)
-        current, steps = (
-            OpenPass(job, loader, workers, itertools.count(first_task)),
-            self.session.steps,
-        )
+        current = OpenPass(job, loader, workers, itertools.count(first_task))
+        steps = self.session.steps
         if steps.budget is not None and name is not None and steps.counting:
             current.plan = steps.budget.plan(is_new=loader.latest is None)
         return current

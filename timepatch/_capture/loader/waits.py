@@ -24,6 +24,8 @@ _RAN_OUT = -1  # in place of the bits that mark a failure
 
 
 class _Thread(threading.local):
+    """The batches that a framework has taken in this thread, and the loop has not yet had."""
+
     ahead: Delivered | None = None  # set while a framework reads ahead of the loop
     gathered: list[tuple[OpenPass, Request]] | None = None  # set while it takes several at once
 
@@ -86,11 +88,8 @@ class Waits(Probe):
             loop.loading, fetching.expected = False, None
         end = clock.now()
         fields = current.job.pass_key, task, start, end, thread, steps.computed, None, True, True
-        self._latest, self._last_use, steps.has_batch = (
-            current,
-            tuple.__new__(Request, fields),
-            True,
-        )
+        self._latest, steps.has_batch = current, True
+        self._last_use = tuple.__new__(Request, fields)
         session.journal.note(self._last_use)
         session.journal.rows.extend(pack(current.loader.site, start, end, NO_KEY, thread))
         return batch

@@ -6,7 +6,6 @@ import collections
 import json
 import math
 import re
-import sys
 import traceback
 from types import FrameType
 from typing import Any
@@ -18,7 +17,7 @@ from timepatch._capture.memory.keepers import Keepers
 from timepatch._capture.memory.variables import bytes_in, is_a, reachable
 from timepatch._capture.session import Session
 from timepatch._capture.torch_internals import plain_tensors
-from timepatch._capture.user_code import is_users_file
+from timepatch._capture.user_code import is_users_file, users_frames
 from timepatch._faults import contained
 from timepatch._recording import clock
 from timepatch._recording.memory import BROADCAST, KEPT, MEMORY_PEAK, OUT_OF_MEMORY
@@ -57,7 +56,7 @@ class Causes:
         self._looks[location] += 1
         if self._looks[location] <= _MOST_LOOKS:
             with contained("look for a broadcast"):
-                frames = _users_frames(frame or sys._getframe(1))
+                frames = users_frames(frame)
                 own = next((each for each in frames if _holds(each, file, line)), None)
                 if own is not None and (shapes := find_broadcast(own, line, rise)):
                     self._note(BROADCAST, location, shapes)
@@ -72,7 +71,7 @@ class Causes:
             return
         self._growth *= 2
         with contained("look for what keeps memory"):
-            for location, facts in self._keepers.search(_users_frames(sys._getframe(1)), step):
+            for location, facts in self._keepers.search(users_frames(), step):
                 self._note(KEPT, location, facts)
 
     def ran_out(self, error: BaseException, host: int | None, device: int | None) -> None:
@@ -100,11 +99,6 @@ class Causes:
     ) -> None:
         time = time or clock.now()
         self._session.journal.note(Event(kind, time, time, location, json.dumps(facts)))
-
-
-def _users_frames(innermost: FrameType) -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(innermost))
-    return [frame for frame in frames if is_users_file(frame.f_code.co_filename)]
 
 
 def _holds(frame: FrameType, file: str, line: int) -> bool:

@@ -18,10 +18,10 @@ from typing import Protocol
 
 from timepatch._capture.memory.gauges import PAGE, DeviceGauge, HostGauge, Level, peak_between
 from timepatch._recording import clock
+from timepatch._recording.clock import NEVER
 from timepatch._recording.marks import NO_LINE
 from timepatch._recording.memory import ESTIMATED, LARGE, MEASURED, ON_DEVICE, POLLED, RISE
 
-_NEVER = 1 << 62
 # Nanoseconds. Filling a few megabytes takes a millisecond, and quick steps can't afford more.
 _BETWEEN_READINGS, _QUICK_STEP = 1_000_000, 5_000_000
 _FIRST_THOROUGH_STEPS, _THOROUGH_READINGS = 4, 256
@@ -70,7 +70,7 @@ class Meter:
     def __init__(self, clocked: Clocked) -> None:
         self._clocked = clocked
         self.host, self.device = HostGauge(), DeviceGauge()
-        self.line, self.since, self.due = NO_LINE, 0, _NEVER
+        self.line, self.since, self.due = NO_LINE, 0, NEVER
         self.in_doubt: set[int] = set()
         self.rises = bytearray()
         self.computed = 0  # nanoseconds in readings, without those that queued for a core
@@ -105,7 +105,7 @@ class Meter:
             self._poll.is_over, self._poll = True, None
         self.host.close()
         self.in_doubt.clear()
-        self.due, self.on_large = _NEVER, None
+        self.due, self.on_large = NEVER, None
 
     def take_rises(self) -> bytes:
         rises = bytes(self.rises)
@@ -218,7 +218,7 @@ class Meter:
         self._reads_device, since = False, clock.now()  # if it fails, it is not tried again
         before, after = self._device, self.device.level()
         self._reads_device, self._device = True, after
-        self._device_due = _NEVER  # where there is none, only thorough steps look again
+        self._device_due = NEVER  # where there is none, only thorough steps look again
         if after is not None:
             self._device_due = since + _DEVICE_SPACING * (clock.now() - since)
             self.on_device = after[0]

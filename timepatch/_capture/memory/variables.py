@@ -21,12 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from timepatch._patching.lookup import IMMUTABLE_TYPE
+
 _MOST_VARIABLES = 3000
 _MOST_ATTRIBUTES = 200  # of one object, or entries of one dict of settings or metrics
 _DEPTH = 2  # as in `trainer.history["loss"]`
 _ITEMS_WEIGHED = 8
-_OURS_AND_THE_COUNTS = 3  # references to a frame's dict: its own, our variable, the argument
-_IMMUTABLE = 1 << 8  # the flag of a type that is not written in Python
+_UNSHARED_REFERENCES = 3  # to a frame's dict: the frame's, our variable, the argument
 COLLECTIONS = (list, tuple, collections.deque, dict)
 
 
@@ -37,7 +38,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED:
         # The frame keeps that dict, which would keep the values alive after the function drops
         # them. Told of the emptied dict, it changes no variable and does not fill it again.
-        if sys.getrefcount(snapshot) <= _OURS_AND_THE_COUNTS:
+        if sys.getrefcount(snapshot) <= _UNSHARED_REFERENCES:
             for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
                 snapshot.pop(name, None)
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
@@ -68,7 +69,7 @@ def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
 def attributes_of(value: Any) -> dict[str, Any]:
     """Not of a compiled type such as `partial`, which pickles differently once asked for them."""
     kinds = type(value).__mro__[:-1]
-    is_plain = all(kind is SimpleNamespace or not kind.__flags__ & _IMMUTABLE for kind in kinds)
+    is_plain = all(kind is SimpleNamespace or not kind.__flags__ & IMMUTABLE_TYPE for kind in kinds)
     getter = next((vars(kind)["__dict__"] for kind in kinds if "__dict__" in vars(kind)), None)
     if not is_plain or not isinstance(getter, (GetSetDescriptorType, MemberDescriptorType)):
         return {}

@@ -19,9 +19,9 @@ from timepatch._capture.probe import Probe
 from timepatch._capture.session import Session
 from timepatch._patching.identity import IdentityMap
 from timepatch._recording import clock
+from timepatch._recording.clock import NEVER
 from timepatch._recording.memory import WorkerReading
 
-_NEVER = 1 << 62
 _SOONEST, _LATEST = 100_000_000, 60_000_000_000  # nanoseconds between rounds of readings
 _SHARE_OF_AGE = 0.1
 # Rounds are this many times their CPU time apart. The first are closer, for a short run's sake.
@@ -34,7 +34,7 @@ class WorkerMemory(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._pids: IdentityMap[list[int]] = IdentityMap()  # by iterator
-        self._due, self._rested, self._born, self._rounds = _NEVER, 0, 0, 0
+        self._due, self._rested, self._born, self._rounds = NEVER, 0, 0, 0
         self._is_reading = False
 
     def follow(self, iterator: Any) -> None:
@@ -43,7 +43,7 @@ class WorkerMemory(Probe):
             self._due = max(self._born, self._rested)
 
     def each_step(self) -> None:
-        if self._due == _NEVER or self._is_reading or clock.now() < self._due:
+        if self._due == NEVER or self._is_reading or clock.now() < self._due:
             return
         # A worker that has ended is left out, since another process may get its number.
         pids = [
@@ -52,7 +52,7 @@ class WorkerMemory(Probe):
             if not loader_internals.has_shut_down(iterator)
             for pid in pids
         ]
-        self._due = _NEVER
+        self._due = NEVER
         if pids:
             with contextlib.suppress(RuntimeError):  # no more threads can be had
                 self._is_reading = True

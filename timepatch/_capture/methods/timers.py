@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+from timepatch._capture.compiler_internals import has_compiled, intercept_compiling
 from timepatch._capture.methods import lazy, wrappers
 from timepatch._capture.methods.attributes import TimedAttribute, TimedItems
-from timepatch._capture.model import direct_forward_internals as compiler
 from timepatch._capture.model.forward_hooks import ForwardHooks
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.model.optimizers import Optimizers
@@ -95,15 +95,12 @@ class Timers(Probe):
             return
         if not self._awaits_compiler:
             self._awaits_compiler = True
-            self.when_imported(compiler.COMPILER, self._follow_compiler)
+            intercept_compiling(self, self._before_compiling)
         # Compiled code may depend on a transform, or on `Module.__call__`, staying as it was.
-        may_be_compiled = stage != "dataset" and (self._has_compiled or compiler.has_compiled())
+        may_be_compiled = stage != "dataset" and (self._has_compiled or has_compiled())
         self._resting.append(attribute)
         # An iterator that is made now will still be in use when detail is next wanted.
         attribute.rest(lift=not may_be_compiled and attribute.place.name != "__iter__")
-
-    def _follow_compiler(self, module: Any) -> None:
-        self.intercept(*compiler.start_of_compiling(module), self._before_compiling)
 
     def _before_compiling(self, original: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
         if not self._has_compiled and not self.session.journal.times_samples:

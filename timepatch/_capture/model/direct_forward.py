@@ -17,7 +17,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from timepatch._capture import torch_internals
-from timepatch._capture.model import direct_forward_internals as internals
+from timepatch._capture.compiler_internals import has_compiled, intercept_compiling
 from timepatch._capture.model.forward_mentions import (
     Mention,
     mentions_in_callers,
@@ -93,7 +93,7 @@ class DirectForward(Probe):
         obstacle = None
         if layer.whole or "forward" in vars(module) or not can_redirect(forward):
             obstacle = _NOT_PLAIN
-        elif self._has_compiled or internals.has_compiled():
+        elif self._has_compiled or has_compiled():
             obstacle = _COMPILING
         if obstacle is not None:
             if is_certain:
@@ -117,15 +117,12 @@ class DirectForward(Probe):
             self._forwards[id(forward)] = FunctionPatch(forward, wrap, weak=True).apply()  # type: ignore[assignment]
         if not self._awaits_compiler:
             self._awaits_compiler = True
-            self.when_imported(internals.COMPILER, self._follow_compiler)
+            intercept_compiling(self, self._before_compiling)
 
     def _unpatch(self) -> None:
         for patch in list(self._forwards.values()):
             patch.undo()
         self._forwards.clear()
-
-    def _follow_compiler(self, module: Any) -> None:
-        self.intercept(*internals.start_of_compiling(module), self._before_compiling)
 
     def _before_compiling(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Compiled code depends on each `forward` that it reads, so it must read none of ours."""
@@ -177,7 +174,7 @@ def running_directly() -> Module | None:
 def _is_being_called(module: Module, frame: FrameType | None = None) -> bool:
     """Whether the innermost ordinary call is of this very module, which then has its row."""
     frame = frame or sys._getframe(1)
-    while frame is not None and frame.f_code is not internals.ORDINARY_CALL:
+    while frame is not None and frame.f_code is not torch_internals.ORDINARY_CALL:
         frame = frame.f_back
     return frame is not None and frame.f_locals.get("self") is module
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from timepatch._capture.user_code import is_users_file
+from timepatch._capture.user_code import is_users_file, users_frames
 from timepatch._patching.originals import Originals
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -40,13 +40,10 @@ def mentions_in_class(cls: type) -> set[Mention]:
 def mentions_in_callers() -> set[Mention]:
     """In the user's code that is running, and in the functions that it names."""
     originals, found = Originals(), set[Mention]()
-    frame = inspect.currentframe()
-    while frame is not None:
-        if is_users_file(frame.f_code.co_filename):
-            named = map(frame.f_globals.get, frame.f_code.co_names)
-            found |= _mentions(frame.f_code, nested=False)
-            found |= _mentions_in_functions(named, originals)
-        frame = frame.f_back
+    for frame in users_frames():
+        named = map(frame.f_globals.get, frame.f_code.co_names)
+        found |= _mentions(frame.f_code, nested=False)
+        found |= _mentions_in_functions(named, originals)
     return found
 
 

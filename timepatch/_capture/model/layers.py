@@ -92,6 +92,8 @@ class Running:
 
 
 class _PerThread(threading.local):
+    """Gives each thread a `Running` of its own."""
+
     def __init__(self, ownership: Ownership) -> None:
         self.running = Running(ownership)
 

@@ -7,7 +7,6 @@ that acts. Those run in every step, or on few samples at a time. In doubt, it st
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
@@ -18,7 +17,7 @@ from timepatch._capture import torch_internals
 from timepatch._capture.probe import Observer
 from timepatch._capture.session import Session
 from timepatch._capture.tensors import tensors_in
-from timepatch._capture.user_code import is_users_file, users_location
+from timepatch._capture.user_code import users_frames, users_location
 from timepatch._faults import contained
 from timepatch._recording import clock
 from timepatch._recording.events import EVALUATION, NEW_PASS
@@ -169,12 +168,7 @@ def _size(inputs: Any) -> int | None:
 
 
 def _users_stack() -> Stack:
-    stack, frame = [], sys._getframe().f_back
-    while frame is not None:
-        if is_users_file(frame.f_code.co_filename):
-            stack.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    return stack[::-1]
+    return [(frame.f_code.co_filename, frame.f_lineno) for frame in reversed(users_frames())]
 
 
 def _line_that_parts(stack: Stack, other: Stack) -> str | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from timepatch._capture import torch_internals
+from timepatch._capture.compiler_internals import hide_from_compiler
 from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.model.coarse_calls import call_coarsely
 from timepatch._capture.model.ownership import WORD_BITS
@@ -93,7 +93,7 @@ class ModuleCallPatch(Patch):
         needs = _Needs(layers, ignored, layers.timed_module_call(original))
         constants = [needs if one == _PLACEHOLDER else one for one in _body.__code__.co_consts]
         body = _body.__code__.replace(co_consts=tuple(constants), co_name=call.__code__.co_name)
-        torch_internals.hide_from_compiler(body)
+        hide_from_compiler(body)
         super().__init__(call, "__code__", lambda _: body)
 
     def _read(self) -> CodeType:

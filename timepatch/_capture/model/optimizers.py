@@ -36,6 +36,8 @@ _handles: list[Any] = []
 
 
 class _Thread(threading.local):
+    """The optimizer's step that this thread is inside of."""
+
     update: tuple[int, _Timing] | None = None  # the site and timing of the step under way
     frame = 0  # the identity of the frame that `update` belongs to
     wrapped = False  # inside a framework's step, which is the row

@@ -27,6 +27,8 @@ _SAVERS = {
 
 
 class _Thread(threading.local):
+    """Whether this thread is inside a save that already has a row."""
+
     is_saving = False
 
 

@@ -6,7 +6,7 @@ import functools
 import sys
 from types import FunctionType
 
-from timepatch._capture import torch_internals
+from timepatch._capture.compiler_internals import hide_from_compiler
 from timepatch._capture.probe import Probe, Starts
 
 _CAPTURING = tuple(
@@ -32,4 +32,4 @@ def _hide_module(name: str) -> None:
     owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
     for value in (value for owner in owners for value in vars(owner).values()):
         if isinstance(value, FunctionType) and value.__module__ == name:
-            torch_internals.hide_from_compiler(value.__code__)
+            hide_from_compiler(value.__code__)

@@ -81,9 +81,13 @@ class Environment(Probe):
             self._rank, self._world_size = rank_and_world_size()
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def rank_and_world_size() -> tuple[int, int]:
     """Asks no other rank: the process group's own answer, or else the launcher's."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():

@@ -44,6 +44,8 @@ class _Trial(NamedTuple):
 
 
 class _Samples:
+    """A dataset that does no work, on which the timers' own cost is measured."""
+
     def __getitem__(self, index: int) -> int:
         return index
 

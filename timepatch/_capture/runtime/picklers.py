@@ -100,6 +100,8 @@ class _Dump:
 
 
 class _Thread(threading.local):
+    """The pickle that this thread is making."""
+
     dump: _Dump | None = None
 
 

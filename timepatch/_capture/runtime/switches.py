@@ -13,18 +13,14 @@ import torch
 from timepatch._capture import torch_internals
 from timepatch._capture.probe import Probe
 from timepatch._capture.runtime.caller import calling_line
+from timepatch._capture.runtime.environment import is_distributed
 from timepatch._capture.session import Session
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
 
 # Each variable, the value that is costly, and when it has any effect. No value is ever stored.
 _VARIABLES: dict[str, tuple[str, Callable[[], bool]]] = {
     "CUDA_LAUNCH_BLOCKING": ("1", lambda: torch.cuda.is_initialized()),
     "PYTORCH_NO_CUDA_MEMORY_CACHING": ("1", lambda: torch.cuda.is_initialized()),
-    "TORCH_DISTRIBUTED_DEBUG": ("DETAIL", _is_distributed),
+    "TORCH_DISTRIBUTED_DEBUG": ("DETAIL", is_distributed),
 }
 
 

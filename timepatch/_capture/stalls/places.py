@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import linecache
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timepatch._capture.user_code import OUR_FOLDER, is_users_file
-from timepatch._recording.heartbeat import IDLE, Place
+from timepatch._capture.user_code import OUR_FOLDER, is_users_file, line_text
+from timepatch._storage.heartbeat import IDLE, Place
 
 # torch's own names. One that a later release changes only leaves that detail out.
 _FETCHER, _WORKER = "torch.utils.data._utils.fetch", "torch.utils.data._utils.worker"
@@ -33,6 +32,8 @@ _GC_RUNS_ON_ALLOCATION = sys.version_info < (3, 12)
 
 
 class _Frame(NamedTuple):
+    """What is read of a frame, so that the frame itself need not be kept."""
+
     module: str
     function: str
     file: str
@@ -58,7 +59,7 @@ def place_of(threads: Sequence[int | None]) -> Place:
         os.getpid(),
         doing=doing,
         location=users and f"{users.file}:{users.line}",
-        code=users and (linecache.getline(users.file, users.line).strip()[:_LONGEST_TEXT] or None),
+        code=users and line_text(users.file, users.line),
         inside=inner and f"{inner.module}.{inner.function}",
         sample=_index_text(sample),
         batch=_index_text(batch) if sample is None else None,

@@ -22,7 +22,7 @@ from timepatch._capture.side_thread import start_side_thread
 from timepatch._capture.stalls.places import place_of
 from timepatch._capture.workers.messages import Message
 from timepatch._faults import contained
-from timepatch._recording.heartbeat import Place
+from timepatch._storage.heartbeat import Place
 
 _TIME_TO_ANSWER = 0.5  # seconds, for all workers together
 _GONE = (OSError, EOFError, ValueError)
@@ -38,6 +38,8 @@ class _Worker:
 
 
 class _Thread(threading.local):
+    """The ends of a new pipe, where a forked worker finds them."""
+
     handing_over: tuple[Connection, Connection] | None = None  # while it starts a worker
 
 

@@ -39,6 +39,8 @@ class _Sample:
 
 
 class _Thread(threading.local):
+    """Lets a batch's receipt be timed until it has been pinned."""
+
     pinning_since: int | None = None  # when the batch that torch's pinning thread holds arrived
 
 

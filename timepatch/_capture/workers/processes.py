@@ -35,15 +35,15 @@ from timepatch._recording import clock
 from timepatch._recording import multiprocessing_internals as internals
 from timepatch._recording.loader_events import FORKSERVER_START
 from timepatch._recording.mailbox import Address, Mailbox
-from timepatch._recording.rows import ROW, Event
-
-__all__ = ["Processes", "Ticket", "session_for"]
+from timepatch._recording.rows import ROW, Block, Event
 
 _COLLECT_EVERY = 1.0  # seconds; what is still in the manager is lost if it dies
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
 
 
 class _Thread(threading.local):
+    """Tells a fork or a pickle in this thread that it is for a child of ours."""
+
     starting = False  # inside `Process.start`, for a process that is to be timed
 
 
@@ -84,12 +84,16 @@ class Processes(Probe):
     def collect(self) -> None:
         journal = self.session.journal
         with uninterrupted():
-            arrived = self.mailbox.collect()
-            if arrived:
-                self.rows_collected += sum(len(block.rows) for block in arrived) // ROW.size
+            if arrived := self.take_arrived():
                 journal.spill()  # at the limit, the loop's own rows come first
                 journal.add_all(arrived)
         self._collected_at = time.monotonic()
+
+    def take_arrived(self) -> list[Block]:
+        """What other processes have sent since the last call."""
+        arrived = self.mailbox.collect()
+        self.rows_collected += sum(len(block.rows) for block in arrived) // ROW.size
+        return arrived
 
     def each_step(self) -> None:
         if not self.is_drained and time.monotonic() - self._collected_at > _COLLECT_EVERY:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import psutil
 
 from timepatch._cli import program
+from timepatch._cli.terminal import flush_scripts_output
 from timepatch._cli.tune import messages
 from timepatch._cli.tune.launcher import ImportLog
 from timepatch._cli.tune.messages import Reply, Request
@@ -156,9 +157,7 @@ class _ScriptRun:
         except Exception as error:
             traceback.print_exc()
             reply.measurement = Measurement(failure=reason(error))
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_scripts_output()
         messages.send(self._folder / messages.REPLY, reply)
         while True:
             time.sleep(_LOOK_EVERY)

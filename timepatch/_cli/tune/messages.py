@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from timepatch._storage.atomic import write_unsynced
 from timepatch._tune.plan import Measurement, Plan
 
 # The files of one run's folder.
@@ -33,9 +34,7 @@ class Reply:
 
 
 def send(path: Path, message: object) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(pickle.dumps(message))
-    partial.replace(path)
+    write_unsynced(path, pickle.dumps(message))
 
 
 def receive(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Tell whether a run's process lives, and end it with all that it started."""
+"""End a run's process, with all that it started."""
 
 from __future__ import annotations
 

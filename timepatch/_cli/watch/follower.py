@@ -13,17 +13,17 @@ from timepatch._analysis.diagnosis import Diagnosis, diagnose
 from timepatch._analysis.ending import about_damage
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.units import listed
+from timepatch._cli.terminal import UNREADABLE
 from timepatch._cli.watch import status
 from timepatch._cli.watch.history import History
-from timepatch._recording.heartbeat import Heartbeat, read_heartbeat
 from timepatch._storage.folder import ABRUPT, FINISHED, RUNNING, Rank, latest_run
 from timepatch._storage.folder_reader import read_run, step_history
+from timepatch._storage.heartbeat import Heartbeat, read_heartbeat
 
 ABSENT = "absent"  # the state of a folder that holds no run
 _RECENT_STEPS, _FEWEST_RECENT = 4000, 200  # for all ranks together, and at least for each
 _RESTS = 3  # times as long as reading took, since the job may be on this machine
 _JUMP = "sudden_slowdown"
-_UNREADABLE = (OSError, ValueError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Follower:
     def look(self) -> Scene:
         try:
             ranks = latest_run(self._folder)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             return Scene(str(self._folder), ABSENT, History(), alerts=(f"{error}.",))
         if self._run is None or not self._run.is_same(ranks):
             is_other = self._run is not None and not self._run.shares_a_rank(ranks)
@@ -87,10 +87,8 @@ class _Run:
         self._current: list[News] = []
         self._jump: News | None = None
         self._jump_seen_at = 0  # the number of steps by then
-        self._sought = (
-            0,
-            0,
-        )  # the last jump that the whole run was read for, and the steps by then
+        # The last jump that the whole run was read for, and the steps by then.
+        self._sought = (0, 0)
         self._beats: dict[int, tuple[Heartbeat, float]] = {}  # and when it came, by our clock
 
     def is_same(self, ranks: Sequence[Rank]) -> bool:
@@ -110,7 +108,7 @@ class _Run:
                 self._trouble = None
                 self._catch_up(ranks, is_over=state != RUNNING)
                 self._read = writes
-            except _UNREADABLE as error:
+            except UNREADABLE as error:
                 self._trouble = f"{error}."
             self._rested = time.monotonic() + _RESTS * (time.monotonic() - began)
 

@@ -64,10 +64,8 @@ class _News:
         self._told: set[News] = set()
 
     def of(self, scene: Scene) -> Iterator[str]:
-        found, gist = (
-            scene.diagnosis,
-            (scene.run, scene.state, scene.is_stalled and scene.steps > 0),
-        )
+        found = scene.diagnosis
+        gist = scene.run, scene.state, scene.is_stalled and scene.steps > 0
         again = _PROGRESS_EVERY if self._differs("steps", scene.history.steps) else math.inf
         if self._is_due("progress", (*gist, found is None), again):
             self._said["steps"] = scene.history.steps, 0.0

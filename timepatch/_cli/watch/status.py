@@ -9,12 +9,13 @@ import psutil
 
 from timepatch._analysis.units import count, listed, seconds
 from timepatch._analysis.wording import file_name
-from timepatch._recording.heartbeat import IDLE, Heartbeat, Place
 from timepatch._recording.liveness import is_running
+from timepatch._storage.heartbeat import IDLE, Heartbeat, Place
 
 _MISSED_BEATS, _LEEWAY = 2, 3.0  # and seconds; a busy machine delays a beat
 _UNMOVED = 2.0  # seconds; a place that was seen for less may be a passing one
 _MOST_GROUPS = 3  # of ranks that are in different places
+_SUSPENDED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _HOLDS_GIL = "as when a call into C holds the GIL"
 
 
@@ -72,7 +73,7 @@ def _workers(workers: Sequence[Place], verb: str) -> Iterator[str]:
         name = f"Worker {worker.worker}{f' of {worker.loader}' if has_loaders else ''}"
         if worker.silent is None:
             yield f"{name} {verb} {_where(worker)}."
-        elif worker.silent in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        elif worker.silent in _SUSPENDED:
             yield f"{name} (process {worker.pid}) {verb} suspended."
         elif worker.unmoved >= _UNMOVED:
             yield f"{name} gives no answer, {_HOLDS_GIL}. {_look_from_outside(worker.pid)}"
@@ -103,7 +104,7 @@ def _silence(beat: Heartbeat, age: float) -> str:
             f"{opening} from process {beat.pid} on {beat.host}. It may be dead, suspended, "
             "unable to write, or in a call into C that holds the GIL."
         )
-    if state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+    if state in _SUSPENDED:
         return f"{opening}: process {beat.pid} is suspended."
     return (
         f"{opening}, though process {beat.pid} is there, {_HOLDS_GIL} or the disk is full. "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
+
+from timepatch._storage.atomic import write_unsynced
 
 IDLE = "waiting for work"  # what a worker is `doing` that holds nothing up
 
@@ -56,10 +57,7 @@ class Heartbeat:
 
 
 def write_heartbeat(directory: Path, beat: Heartbeat) -> None:
-    """Not synced, since it is soon out of date."""
-    draft = directory / f".{_FILE}.tmp"
-    draft.write_text(json.dumps(asdict(beat)), encoding="ascii")
-    os.replace(draft, directory / _FILE)
+    write_unsynced(directory / _FILE, json.dumps(asdict(beat)).encode("ascii"))
 
 
 def read_heartbeat(directory: Path) -> Heartbeat | None:
