@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader, Dataset
 
 import timepatch
 
-SECONDS = 16  # for each search
+SECONDS = 30  # for each search, which is half the default
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _BATCH, _FEATURES = 8, 256
 _USUAL = {"num_workers": 0, "persistent_workers": False, "optimizer": None, "threads": 1}
-_FINALISTS, _RERUNS = 2, 5
+_FINALISTS, _RERUNS = 2, 9
 _NOISE = 0.97  # a rerun below this is a slowdown
 
 

@@ -34,9 +34,42 @@ class Pipeline:
         self.hand_out()
         return waited
 
+    def compute(self, seconds):
+        self.now += seconds
 
-def short_run(loader, compute, warm_up=2.0, **plan):
-    plan = Plan(UNCHANGED, 0.1, 60, Facts(), usual_step=compute, **plan)
+
+class CrowdedPipeline(Pipeline):
+    """The workers compute on two cores. The loop goes first, and some workers get ahead."""
+
+    TICK = 0.0001
+
+    def begin(self):
+        self.passes, self.taken = self.passes + 1, 0
+        self.left = [self.fetch] * self.feed.batches  # of each batch's computing
+        return 0.0
+
+    def tick(self, *, loop_runs):
+        given = range(self.taken, min(self.taken + self.feed.ahead, self.feed.batches))
+        busy = {task % self.feed.workers: task for task in given[::-1] if self.left[task] > 0}
+        for worker in sorted(busy)[: 2 - loop_runs]:
+            self.left[busy[worker]] -= self.TICK
+        self.now += self.TICK
+
+    def take(self):
+        began = self.now
+        while self.left[self.taken] > 0:
+            self.tick(loop_runs=False)
+        self.taken += 1
+        return self.now - began
+
+    def compute(self, seconds):
+        while seconds > 0:
+            self.tick(loop_runs=True)
+            seconds -= self.TICK
+
+
+def short_run(loader, compute, warm_up=2.0, window=0.1, usual=None, **plan):
+    plan = Plan(UNCHANGED, window, 60, Facts(), usual_step=usual or compute, **plan)
     pace = Pace(plan, lambda: None, lambda: loader.now)
     while True:
         pace.pass_began(loader.feed, loader.begin())
@@ -45,7 +78,7 @@ def short_run(loader, compute, warm_up=2.0, **plan):
                 loader.take()
                 pace.discarded()
             pace.batch_arrived(loader.take())
-            loader.now += compute + warm_up * (pace.steps == 1)
+            loader.compute(compute + warm_up * (pace.steps == 1))
             if pace.step_ended():
                 return pace.measurement()
         loader.now += 5.0  # evaluation
@@ -56,7 +89,7 @@ def long_run(loader, compute, epochs=50):
         loader.begin()
         for _ in range(loader.feed.batches):
             loader.take()
-            loader.now += compute
+            loader.compute(compute)
     return loader.now / epochs / loader.feed.batches
 
 
@@ -70,6 +103,15 @@ def test_neither_a_full_queue_nor_a_single_start_flatters_it(batches, persistent
         found = short_run(Pipeline(*settings), 0.01)
         assert found.step_time == pytest.approx(truth, rel=0.05), settings
         assert found.warm_up == pytest.approx(2.0)
+
+
+@pytest.mark.parametrize("batches", [24, 32, 48])
+@pytest.mark.parametrize("workers", [2, 4])
+def test_the_end_of_an_epoch_does_not_flatter_workers_that_share_cores(workers, batches):
+    settings = workers, 0.02, batches, 0.0, True
+    truth = long_run(CrowdedPipeline(*settings), 0.004, epochs=1)
+    found = short_run(CrowdedPipeline(*settings), 0.004, warm_up=0.1, window=0.2, usual=0.024)
+    assert found.step_time == pytest.approx(truth, rel=0.1)
 
 
 def test_where_the_queue_cannot_be_emptied_the_workers_pace_still_counts():

@@ -1,8 +1,9 @@
 """Turn the moments of one short run into the time that a step of a long run would take.
 
-Two things would flatter a short run. Workers load ahead during warm-up, so those batches are
-thrown away before the window opens. And it starts one epoch, where a long run starts many, so
-either the window is whole epochs or each step is charged its share of a start.
+Three things would flatter a short run. Workers load ahead during warm-up, so those batches are
+thrown away before the window opens. They have nothing left to load as an epoch ends, and leave
+their cores to the rest, so the window closes before that. And it starts one epoch, where a long run
+starts many, so each step is charged its share of a start. Short epochs are timed whole instead.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ _LEAST_STEPS = 3  # in a window
 # Two steps running are far slower beyond both of these: a multiple, and a hiccup's seconds.
 _FAR_SLOWER, _HICCUP = 4, 0.15
 _KEEPING_UP = 0.5  # of a round of steps: workers that load a batch within it are never waited for
+_SHORT_EPOCH = 2  # windows; timing such an epoch whole costs little more
 _EPOCHS_IN_A_RUN = 3  # one to warm up in, one to time, and one to spare
 
 
@@ -151,12 +153,12 @@ class Pace:
             return
         left = (feed.batches or math.inf) - self._in_pass
         per_step = self._batches_per_step()
-        has_room = left > feed.ahead + (2 * feed.workers + _LEAST_STEPS) * per_step
+        has_room = left > 2 * feed.ahead + (2 * feed.workers + _LEAST_STEPS) * per_step
         epoch = (
             (feed.batches or math.inf) / per_step * (plan.usual_step or self._steps[-1].duration)
         )
         can_repeat = plan.most_steps is None and _EPOCHS_IN_A_RUN * epoch < plan.limit
-        is_short = not has_room or epoch < plan.window
+        is_short = not has_room or epoch < _SHORT_EPOCH * plan.window
         self._whole_epochs = self._passes > 1 or (is_short and can_repeat)
         if has_room and not self._whole_epochs:
             self.to_discard, self._awaits_refill = feed.ahead, True
@@ -174,7 +176,15 @@ class Pace:
         a_round = workers * self._window_time / max(steps - 1, 1) / self._batches_per_step()
         keep_up = max(self._first_wait, self._refill or 0.0) < _KEEPING_UP * a_round
         is_whole = keep_up or steps % workers == 0
-        return steps >= _LEAST_STEPS and ((is_long and is_whole) or self._pass_is_over)
+        may_end = is_long or self._runs_dry(within=1 if keep_up else workers)
+        return steps >= _LEAST_STEPS and ((may_end and is_whole) or self._pass_is_over)
+
+    def _runs_dry(self, *, within: int) -> bool:
+        """Whether the workers will be given the epoch's last batch within so many steps."""
+        feed = self._feed
+        if self._refill is None or feed.batches is None:
+            return False
+        return self._in_pass + feed.ahead + within * self._batches_per_step() > feed.batches
 
     def measurement(self, stopping: float = 0.0) -> Measurement:
         """`stopping` is how long it took to end the workers."""
