@@ -109,6 +109,15 @@ class Predictor:
             busy += mean(load.fetch[steady]) * load.fetching.share
         return float(np.nan_to_num(1 - ratio(busy * self._costs.per_step, step_time)).clip(0, 1))
 
+    def with_computing(self, change: Change, *, host: float, loading: float) -> Change:
+        """The same change, where computing takes so many times as long. Idle time stays."""
+        load = self._costs.workload(change)
+        return replace(
+            change,
+            host=change.host * load.hosting.stretch(host),
+            loading=change.loading * load.fetching.stretch(loading),
+        )
+
     def _setup(self, change: Change, cores: float) -> Setup:
         settings = self.loop.settings
         workers = self.loop.workers if change.workers is None else change.workers

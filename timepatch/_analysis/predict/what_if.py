@@ -16,6 +16,7 @@ from timepatch._analysis.predict.own_cost import MOST_UNCOUNTED
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change
 from timepatch._analysis.ranks import slowest_rank
+from timepatch._analysis.thresholds import NO_TIME
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables.schema import Recording
 
@@ -25,15 +26,14 @@ _MOST_WORKERS, _MOST_PREFETCH, _LARGEST_FACTOR = 100_000, 1_000_000, 1_000_000
 
 # What widens a prediction's range.
 _LEAST_DOUBT = 0.05  # two runs of one job differ by about this much
+_DRIFT = 1.15  # and a shared machine computes this many times faster or slower from run to run
 _UNKNOWN_NOISE = 0.25  # of the step time, where there are too few steps to measure it
 _STANDARD_ERRORS = 2  # about 95% of means lie within this many
 # A recording can't show how much its threads slow each other down, so both sides are replayed.
 _MORE_CROWDED, _LESS_CROWDED = 1.35, 0.85
-# A core that has been idle computes more slowly for a while. On one machine, a model that waited
-# for 70% of each step took a quarter more CPU time than one that never waited. Others may not.
-_SLOWER_AFTER_IDLING = 0.35  # for a process that is nearly always idle
-
-_NO_TIME = 1e-9  # seconds; finer than the clock, so only rounding is left
+# A core that has been idle computes more slowly for a while. On virtual machines, a model that
+# waited for 70% of each step took up to half as much CPU time again as one that never waited.
+_SLOWER_AFTER_IDLING = 0.7  # for a process that is nearly always idle
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,14 +89,18 @@ def predict(
     pace = _pace_after(predictor, change, step_time)
     answers = [
         step_time,
-        slow.step_time(replace(change, host=max(pace, 1.0))),
-        quick.step_time(replace(change, host=min(pace, 1.0))),
+        slow.step_time(
+            predictor.with_computing(change, host=max(pace, 1) * _DRIFT, loading=_DRIFT)
+        ),
+        quick.step_time(
+            predictor.with_computing(change, host=min(pace, 1) / _DRIFT, loading=1 / _DRIFT)
+        ),
     ]
     noise = float(np.nan_to_num(predictor.noise, nan=_UNKNOWN_NOISE))
     doubt = 1 + _LEAST_DOUBT + math.hypot(_STANDARD_ERRORS * noise, predictor.misfit)
     return Prediction(
         step_time=step_time,
-        speedup=predictor.baseline / step_time if step_time > _NO_TIME else math.inf,
+        speedup=predictor.baseline / step_time if step_time > NO_TIME else math.inf,
         low=min(answers) / doubt,
         high=max(answers) * doubt,
     )
