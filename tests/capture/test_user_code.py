@@ -43,3 +43,12 @@ def test_a_package_that_is_run_as_the_program_is_the_users(tmp_path, monkeypatch
     user_code.adopt("trainer")
     assert user_code.is_users_file(file)
     assert not user_code.is_users_file(file.replace("trainer", "trainer_utils"))
+
+
+def test_code_that_torch_compile_wrote_is_not_the_users(tmp_path, monkeypatch):
+    from torch._inductor.codecache import write
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    _, generated = write("def call(arguments): ...", "py")
+    assert not user_code.is_users_file(generated)
+    assert user_code.is_users_file(str(tmp_path / "train.py"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from types import FrameType
@@ -13,6 +14,8 @@ from timepatch._capture.installed import FRAMEWORKS, installed_from_folders
 OUR_FOLDER = os.path.normcase(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 _TYPED_IN = ("<ipython-input", "<stdin>", "<python-input")
+# The code that torch.compile writes, in whichever folder it is cached. Its name is a hash.
+_GENERATED = re.compile(r"[/\\]c[a-z2-7]{51}\.py$")
 _MOST_REMEMBERED = 8192
 _LONGEST_TEXT = 200  # characters that are kept of a line
 
@@ -63,7 +66,7 @@ def line_text(file: str, line: int) -> str | None:
 def _is_users(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(_TYPED_IN)
-    if file.startswith(OUR_FOLDER):
+    if file.startswith(OUR_FOLDER) or _GENERATED.search(file):
         return False
     before, packages, inside = file.rpartition(f"-packages{os.sep}")
     if not packages:
