@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+import re
 from pathlib import PureWindowsPath
 
 from timepatch._analysis.lines import LineCost
@@ -32,7 +33,10 @@ def in_loop(loader: str | None, mode: str | None) -> str:
 
 def file_name(path: str) -> str:
     """The last part of a path, whichever system it was recorded on."""
-    return PureWindowsPath(path).name
+    file = PureWindowsPath(path)
+    if file.parent.name.startswith("ipykernel_"):  # Jupyter names a cell's file by a checksum
+        return re.sub(r"^\d+\.py", "cell", file.name)
+    return file.name
 
 
 def place(line: LineCost) -> str:
