@@ -126,6 +126,26 @@ def test_the_host_is_not_said_to_launch_too_slowly_while_the_device_is_behind():
     assert codes(32 * MS) == ["compute_bound"]
 
 
+def test_the_device_also_waits_for_what_a_model_calls():
+    recording = played(("forward", 30 * MS, 0.1 * MS), READ)
+    calls = recording.calls
+    logging = calls[calls["stage"] == "forward"].assign(stage="callback", name="log")
+    logging = logging.assign(parent=logging["id"], id=logging["id"] + len(calls), depth=1)
+    logging = logging.assign(duration=20 * MS, self_time=20 * MS, device_time=np.nan)
+    calls.loc[calls["stage"] == "forward", "self_time"] = 10 * MS
+    calls = schema.conform(pd.concat([calls, logging], ignore_index=True), schema.CALLS)
+    finding = Timings(replace(recording, calls=calls)).report().findings[0]
+    assert (finding.code, finding.evidence["costliest"]) == ("launch_bound", "log")
+
+
+@pytest.mark.parametrize(("host_work", "is_found"), [(20 * MS, True), (0.0, False)])
+def test_a_quick_copy_is_blamed_where_waiting_for_it_leaves_the_device_idle(host_work, is_found):
+    report = Timings(played(("to_device", MS, 0.0), gap(host_work), FORWARD, BACKWARD)).report()
+    found = [finding for finding in report.findings if finding.code == "slow_transfer"]
+    assert [finding.saving for finding in found] == pytest.approx([21 / 61] * is_found, abs=0.03)
+    assert ("non_blocking=True" in report.to_dict()["verdict"]) is is_found
+
+
 def test_a_file_without_stretches_is_still_judged_by_its_calls():
     recording = played(FORWARD, BACKWARD, READ)
     old = replace(recording, device_stretches=recording.device_stretches[:0])

@@ -99,22 +99,40 @@ def slow_copy(context: Context) -> RuleResult | None:
     copies = loop.calls.in_stage("to_device") & loop.calls.in_loop & ~loop.loading
     costs = loop.costs(copies)
     share = ratio(sum(costs.values()), loop.step_time)
-    if not share >= _COPY_SHARE or not loop.accelerators:
+    if not costs or not loop.accelerators:
+        return None
+    # A quick copy can cost much: the host waits for the device, which then has nothing queued.
+    of_batches = copies & ~loop.calls.with_children(computing_calls(loop))
+    if_free = context.predictor.saving(faster(of_batches, 0.0)) if loop.device else np.nan
+    if not (share >= _COPY_SHARE or if_free >= _COPY_SHARE):
         return None
 
     name, saving = next(iter(costs)), context.predictor.saving(faster(copies))
-    seen = Evidence(time=sum(costs.values()), share=share, saving_if_twice_as_fast=saving)
+    seen = Evidence(
+        time=sum(costs.values()),
+        share=share,
+        saving_if_twice_as_fast=saving,
+        saving_if_free=if_free,
+    )
     action = {} if loop.settings.get("pin_memory") else {"pin_memory": True}
     action["non_blocking"] = True
-    fix = f"Try {listed([f'{setting}=True' for setting in action])}."
+    settings = listed([f"{setting}=True" for setting in action])
+    fix = f"Try {settings}."
     message = (
         f"Copying to the device in {name} takes {seconds(seen.time)} a step "
-        f"({percent(seen.share)}). {fix}"
+        f"({percent(seen.share)}). "
     )
+    if if_free >= share + WORTH_TRYING:
+        saving = if_free
+        message += "The host also waits there for all that it has queued, and the device then runs "
+        message += f"out of work. Copies that cost nothing would {gain(if_free)}. "
+        fix = f"Copies to the device hold the loop up: try {settings}."
+    message += f"Try {settings}."
+    headline = f"Limited by transfer: {percent(share)} of a step goes on copying to the device."
     return RuleResult(
         Finding("slow_transfer", name, message, saving, evidence=vars(seen), action=action),
         fix=fix,
-        headline=f"Limited by transfer: {percent(share)} of a step goes on copying to the device.",
+        headline=headline if share >= _COPY_SHARE else None,
         share_explained=share,
         can_be_tuned="pin_memory" in action,
     )

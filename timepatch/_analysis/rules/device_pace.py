@@ -27,8 +27,9 @@ def launch_bound(context: Context) -> RuleResult | None:
         loop.per_step(device.by_step(values * device.is_computing))
         for values in (device.rows["device_time"], device.work)
     )
-    computing = computing_calls(loop)
-    on_host = loop.mean_by_name(loop.self_time, computing)
+    # The device also waits for whatever a model calls, such as a framework's logging.
+    computing = loop.calls.with_children(computing_calls(loop)) & ~loop.calls.in_stage("sync")
+    on_host = loop.mean_by_name(loop.self_time - loop.calls.blocked, computing)
     idle = min(measured - worked, sum(on_host.values()))
     share = min(ratio(idle, loop.step_time), 1.0)
     if not share >= MOSTLY or loop.lives_on_first_batches:
@@ -48,14 +49,16 @@ def launch_bound(context: Context) -> RuleResult | None:
         costliest=costliest if on_host[costliest] >= _MUCH_OF_A_STEP * loop.step_time else None,
         saving_if_twice_as_fast=saving,
     )
-    fix = "Fewer launches may help: try torch.compile or CUDA graphs."
+    fix = "Fewer launches may help: try torch.compile, CUDA graphs or a larger batch."
     message = (
-        f"While {name} runs, {seen.device} keeps running out of work, for {seconds(seen.time)} a "
-        f"step ({percent(seen.share)}): its kernels end sooner than the host can launch the next. "
+        f"With {name}, {seen.device} keeps running out of work, for {seconds(seen.time)} a step "
+        f"({percent(seen.share)}): its kernels end sooner than the host can launch the next. "
         f"Quicker kernels would not help. {fix}"
     )
     if seen.costliest:
-        message += f" The host spends longest in {seen.costliest}: see if that works on the CPU."
+        is_optimizer = (loop.calls.named(costliest) & loop.calls.in_stage("optimizer")).any()
+        hint = "a fused optimizer launches less" if is_optimizer else "it may be busy on the CPU"
+        message += f" The host spends longest in {seen.costliest}; {hint}."
     return RuleResult(
         Finding("launch_bound", name, message, saving, evidence=vars(seen)),
         fix=fix,
