@@ -279,6 +279,21 @@ def test_bad_input(arguments, error, said):
         timepatch.tune(**{"model": convnet(), "loader": [torch.randn(2, 3, 8, 8)], **arguments})
 
 
+def test_fused_takes_the_place_of_a_foreach_that_was_asked_for():
+    model = convnet()
+    parts = {"optimizer": torch.optim.AdamW(model.parameters(), foreach=True)}
+    with bench_for(model, DataLoader(Images(), 4), nn.CrossEntropyLoss(), **parts) as bench:
+        assert "in place of foreach=True" in trials._to_paste(frozenset([FUSED]), bench.facts)
+
+
+def test_a_short_epoch_is_timed_whole_without_finishing_the_first():
+    model, few = convnet(), torch.utils.data.Subset(Images(), range(48))
+    with bench_for(model, DataLoader(few, 4), **trained_once(model)) as bench:
+        found = bench._job.run(Plan(frozenset([Workers(2)]), 1e-6, 100, bench.facts))
+    # Enough for a fingerprint, an epoch from its second step on, and the next one's first.
+    assert found.steps == 4 + 12 + 1
+
+
 def test_the_lines_work_when_pasted():
     made = {Workers(1), changes.Prefetch(4), changes.PersistentWorkers(), changes.WorkerThreads()}
     made |= {FUSED, changes.ChannelsLast(), changes.Threads(1), changes.AnomalyOff()}

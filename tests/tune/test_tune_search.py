@@ -98,6 +98,15 @@ def test_noise_is_hardly_ever_recommended(noise):
     assert sum("Nothing helped" in str(trials) for trials in found) >= 39
 
 
+def test_fewer_bits_that_gain_nothing_are_not_taken_along_with_small_gains():
+    slight = {FUSED: 0.97, changes.ChannelsLast(): 0.97}
+    job = MadeUpJob(slight, noise=0.005)
+    job.tuned(allow="precision")
+    together = [plan.changes for plan in job.plans if plan.changes >= set(slight)]
+    assert together
+    assert BFLOAT16 not in together[0]
+
+
 def test_the_claim_is_not_inflated_by_having_been_chosen():
     claims = [MadeUpJob({FUSED: 0.7}, noise=0.08, seed=seed).tuned().speedup for seed in range(30)]
     assert sum(claims) / len(claims) == pytest.approx(1 / 0.7, rel=0.03)

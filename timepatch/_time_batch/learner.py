@@ -50,11 +50,11 @@ def time_learner(
         raise ValueError("this Learner has no validation loader")
     loader = learner.dls[0 if training else 1]
     with preserved(learner, loader), torch.set_grad_enabled(training):
-        left_out = [cb for cb in learner.cbs if not _shapes_the_batch(learner, cb)]
+        left_out = [cb for cb in learner.cbs if not shapes_the_batch(learner, cb)]
         learner.cbs = learner.cbs.filter(lambda callback: callback not in left_out)
         for callback in learner.cbs:
-            _silence_reporting(learner, callback)
-        _begin_fit(learner, loader, "train" if training else "validate", sum(window.values()))
+            silence_reporting(learner, callback)
+        begin_fit(learner, loader, "train" if training else "validate", sum(window.values()))
         recorder = profile(learner, **window)
         for callback in left_out:
             if not type(callback).__module__.startswith("fastai."):
@@ -70,7 +70,7 @@ def time_learner(
         return dry_run.run(recorder, lambda: loader, step, **window)
 
 
-def _begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
+def begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
     learner.logger, learner.create_mbar = lambda *args, **kwargs: None, False
     if not learner.opt:
         learner.create_opt()
@@ -81,14 +81,14 @@ def _begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
     learner(["before_fit", "before_epoch", f"before_{loop}"])
 
 
-def _shapes_the_batch(learner: Any, callback: Any) -> bool:
+def shapes_the_batch(learner: Any, callback: Any) -> bool:
     """Whether it is part of the computation. Any other callback may log or write files."""
     if any(cls.__name__ in _PART_OF_THE_COMPUTATION for cls in _fastai_classes(callback)):
         return True
     return _changes_batch(learner, callback, _users_attributes(callback))
 
 
-def _silence_reporting(learner: Any, callback: Any) -> None:
+def silence_reporting(learner: Any, callback: Any) -> None:
     """Once the work of a batch is done, a user's callback can only be reporting on it."""
     for event in _REPORTING_EVENTS:
         if event in _users_attributes(callback) and not _changes_batch(learner, callback, [event]):

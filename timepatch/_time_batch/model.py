@@ -35,8 +35,8 @@ def time_model(
     warmup: int = 2,
 ) -> Timings:
     window = dry_run.window(num_batch, warmup)
-    batches = _checked(loader, loss_fn, optimizer, step_fn)
-    loaders = _loaders_behind(batches)
+    batches = checked_batches(loader, loss_fn, optimizer, step_fn)
+    loaders = loaders_behind(batches)
 
     def instrument(instruments: Instruments) -> None:
         instruments.named_model(model)
@@ -60,9 +60,9 @@ def time_model(
             if step_fn is None:
                 session = recorder._session
                 site = session.site_named("to_device", "to_device")
-                move = timed(_mover(model), Receivers(site), session.journal)
-                _set_mode(model, training=loss_fn is not None)
-                step_fn = functools.partial(_step, model, loss_fn, optimizer, move)
+                move = timed(mover(model), Receivers(site), session.journal)
+                set_mode(model, training=loss_fn is not None)
+                step_fn = functools.partial(take_step, model, loss_fn, optimizer, move)
             follow = functools.partial(dry_run.followed, recorder, batches)
             new_pass = (lambda: batches) if loaders else follow
             return dry_run.run(recorder, new_pass, step_fn, **window, is_our_step=is_our_step)
@@ -79,14 +79,14 @@ class _Remembering(Observer):
         self._state.remember(module)
 
 
-def _loaders_behind(batches: Any) -> list[Any]:
+def loaders_behind(batches: Any) -> list[Any]:
     """The loader itself, or those that a wrapper such as a progress bar holds."""
     if fastai.is_loader(batches):
         return [batches]
     return [held for held in parts.attributes(batches).values() if fastai.is_loader(held)]
 
 
-def _checked(loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> Iterable[Any]:
+def checked_batches(loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> Iterable[Any]:
     iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     is_one_batch = type(loader) is tuple and [*map(torch.is_tensor, loader)] == [True, True]
     if not iterable or is_one_batch or isinstance(loader, (str, dict, torch.Tensor)):
@@ -104,12 +104,12 @@ def _checked(loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> Iterabl
     return loader  # type: ignore[no-any-return]
 
 
-def _set_mode(model: torch.nn.Module, *, training: bool) -> None:
+def set_mode(model: torch.nn.Module, *, training: bool) -> None:
     if not (training and model.training):  # a model in training may have parts frozen on purpose
         model.train(training)
 
 
-def _step(model: Any, loss_fn: Any, optimizer: Any, move: Any, batch: Any) -> None:
+def take_step(model: Any, loss_fn: Any, optimizer: Any, move: Any, batch: Any) -> None:
     fields = tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
     if isinstance(batch, dict) or len(fields) not in ((1, 2) if loss_fn is None else (2,)):
         shape = f"{len(fields)} items" if len(fields) > 1 else f"a {type(batch).__name__}"
@@ -137,7 +137,7 @@ def _step(model: Any, loss_fn: Any, optimizer: Any, move: Any, batch: Any) -> No
                 optimizer.step()
 
 
-def _mover(model: torch.nn.Module) -> Callable[[Any], Any]:
+def mover(model: torch.nn.Module) -> Callable[[Any], Any]:
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
 
     def move(batch: Any) -> Any:

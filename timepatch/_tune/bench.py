@@ -153,15 +153,20 @@ class Bench:
         """What it does to the results. Changes to the computing are judged on the same batches."""
         found = self.first[config]
         direct = self._judge(config ^ against, found, against)
-        loader = frozenset(change for change in config if change.of_loader)
-        before, after = self.first[against].fingerprint, found.fingerprint
-        if loader in (config, against) or not before or not after:
+        control = self.control_for(config, against)
+        if control is None:
             return direct
-        if results.same_batches(before, after) or not self._repeats_itself():
-            return direct
-        if loader not in self.first or loader in self.failures:
+        if control not in self.first or control in self.failures:
             return Results(None, "not compared on the same batches")
-        return results.worst(direct, self._judge(config - loader, found, loader))
+        return results.worst(direct, self._judge(config - control, found, control))
+
+    def control_for(self, config: Config, against: Config = UNCHANGED) -> Config | None:
+        """Its changes to the loader alone, if they gave it other batches than `against` had."""
+        loader = frozenset(change for change in config if change.of_loader)
+        before, after = self.first[against].fingerprint, self.first[config].fingerprint
+        if loader in (config, against) or not before or not after:
+            return None
+        return None if results.same_batches(before, after) or not self._repeats_itself() else loader
 
     def _repeats_itself(self) -> bool:
         return self._repeats is not False

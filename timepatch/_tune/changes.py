@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from timepatch._analysis.thresholds import GC_THRESHOLD
 from timepatch._tune.plan import Facts
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 IDENTICAL, ROUNDING, PRECISION = LEVELS = ("identical", "rounding", "precision")
 
-_GC_THRESHOLD = 100_000  # new objects between collections; one batch may make Python's own 2,000
 _ALREADY_FROZEN = 10_000  # objects; some versions of Python freeze a few hundred themselves
 _TRAINING_ARGUMENTS = "TrainingArguments"
 
@@ -240,7 +240,7 @@ class Unset(_Removal):
 
 
 class QuietCollector(Change):
-    code, computes = f"gc.freeze(); gc.set_threshold({_GC_THRESHOLD:_})", False
+    code, computes = f"gc.freeze(); gc.set_threshold({GC_THRESHOLD:_})", False
 
     def on_loader(self, loader: Any, scene: Scene) -> None:
         self.after_first_step(scene)  # already now, so that forked workers inherit it
@@ -250,7 +250,7 @@ class QuietCollector(Change):
             scene.undo.callback(gc.unfreeze)
             gc.freeze()
         scene.undo.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(_GC_THRESHOLD)
+        gc.set_threshold(GC_THRESHOLD)
 
     def lines(self, facts: Facts) -> list[Line]:
         return [Line(f"import gc; {self}", where="just before the loop")]
@@ -279,7 +279,8 @@ class OptimizerKernel(Change):
         if facts.framework == "transformers" and str(facts.optimizer).endswith("AdamW"):
             where = "or fused=True, if you make the optimizer yourself"
             return [Line('optim="adamw_torch_fused"', _TRAINING_ARGUMENTS, where)]
-        return [Line(str(self), facts.optimizer)]
+        where = "in place of foreach=True" if facts.asks_for_foreach else ""
+        return [Line(str(self), facts.optimizer, where)]
 
 
 class ChannelsLast(Change):

@@ -141,6 +141,7 @@ def describe(
         loader=loader,
         models=tuple(dict.fromkeys(names)),
         optimizer=f"{'torch.optim.' if is_torchs else ''}{kind.__name__}" if kind else None,
+        asks_for_foreach=any(one.defaults["foreach"] for one in scene.optimizers_with("foreach")),
         possible=frozenset(name for name, is_possible in possible.items() if is_possible),
         is_compiled=is_compiled,
         # cuDNN convolves in TF32 unless it is told not to.

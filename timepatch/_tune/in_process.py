@@ -81,7 +81,7 @@ def _job_for(subject: Any, loader: Any, loss_fn: Any, optimizer: Any, step_fn: A
             f"{type(subject).__name__}. For a Trainer, run `timepatch tune script.py`"
         )
     try:
-        batches = plain_steps._checked(loader, loss_fn, optimizer, step_fn)
+        batches = plain_steps.checked_batches(loader, loss_fn, optimizer, step_fn)
     except TypeError as error:
         raise TypeError(str(error).replace("time_batch(", "tune(")) from None
     if isinstance(batches, Iterator):
@@ -166,15 +166,19 @@ class _Job:
                     return
                 if time.monotonic() > deadline:  # no signal reaches any but the main thread
                     raise CutShort
+                if trial.pace.awaits_an_epoch:
+                    break
             if trial.pace.steps == done:
                 return
 
 
 class _ModelJob(_Job):
+    """Steps as `time_batch` takes them for a plain model."""
+
     def __init__(
         self, model: Any, batches: Iterable[Any], loss_fn: Any, optimizer: Any, step_fn: Any
     ) -> None:
-        super().__init__(batches, model, loss_fn, optimizer, *plain_steps._loaders_behind(batches))
+        super().__init__(batches, model, loss_fn, optimizer, *plain_steps.loaders_behind(batches))
         self._model, self._step_fn = model, step_fn
         self._loss_fn, self._optimizer = loss_fn, optimizer
 
@@ -186,10 +190,12 @@ class _ModelJob(_Job):
         model = self._model
         if self._step_fn is not None:
             return lambda batch: trial.saw_output(self._step_fn(batch))
-        plain_steps._set_mode(model, training=self._loss_fn is not None)
-        move = plain_steps._mover(model)
+        plain_steps.set_mode(model, training=self._loss_fn is not None)
+        move = plain_steps.mover(model)
         forward = model if self._loss_fn is not None else lambda x: trial.saw_output(model(x))
-        return functools.partial(plain_steps._step, forward, self._loss_fn, self._optimizer, move)
+        return functools.partial(
+            plain_steps.take_step, forward, self._loss_fn, self._optimizer, move
+        )
 
     def _record(self, steps: int) -> Timings:
         parts = {"loss_fn": self._loss_fn, "optimizer": self._optimizer, "step_fn": self._step_fn}
@@ -197,6 +203,8 @@ class _ModelJob(_Job):
 
 
 class _LearnerJob(_Job):
+    """Steps of a Learner, with only the callbacks that shape a batch."""
+
     def __init__(self, learner: Any) -> None:
         super().__init__(learner.dls[0], learner, learner.dls[0])
         self._learner = learner
@@ -204,10 +212,10 @@ class _LearnerJob(_Job):
     def _prepare(self, trial: Trial) -> Step:
         learner = self._learner
         torch.set_grad_enabled(True)
-        learner.cbs = learner.cbs.filter(lambda one: fastai_steps._shapes_the_batch(learner, one))
+        learner.cbs = learner.cbs.filter(lambda one: fastai_steps.shapes_the_batch(learner, one))
         for callback in learner.cbs:
-            fastai_steps._silence_reporting(learner, callback)
-        fastai_steps._begin_fit(learner, self._batches, "train", _MOST_BATCHES)
+            fastai_steps.silence_reporting(learner, callback)
+        fastai_steps.begin_fit(learner, self._batches, "train", _MOST_BATCHES)
         numbers = itertools.count()
         return lambda batch: learner.one_batch(next(numbers), batch)
 

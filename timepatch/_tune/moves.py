@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from timepatch._tune.bench import Bench
 from timepatch._tune.changes import (
+    PRECISION,
     Change,
     Compile,
     PersistentWorkers,
@@ -20,6 +21,7 @@ from timepatch._tune.results import Results
 
 SLIGHT = 0.05  # of a step
 _HARMFUL = 0.8  # a change of the computing that is this slow alone is not tried in company
+_NO_SLOWER = 0.9  # a speed-up, allowing for the noise of one run
 _LESS = 0.4  # what is left of a promise after each setback, or each step away from the evidence
 
 _Move = tuple[float, list[Change]]  # a promise, and what is added for it
@@ -39,9 +41,7 @@ class Moves:
         hopes = {one: promise for one, promise in promises.items() if promise >= WORTH_A_TRIAL}
         singles = [(promise, [change]) for change, promise in hopes.items()]
         # Gains that are each too small to tell may add up.
-        everything = [
-            one for one in sorted(hopes, key=hopes.__getitem__) if not isinstance(one, Threads)
-        ]
+        everything = [one for one in sorted(hopes, key=hopes.__getitem__) if self._may_add_up(one)]
         for promise, added in (*singles, *self._pairs(hopes), (WORTH_A_TRIAL, everything)):
             config = self.with_changes(best, *added)
             if config != best and config not in self._bench.failures:
@@ -67,6 +67,13 @@ class Moves:
             if config > bench.best and longer > SLIGHT and any(one.computes for one in added):
                 yield from ((longer, [*added, one]) for one in self.other_workers(config, 1)[:1])
 
+    def _may_add_up(self, change: Change) -> bool:
+        """Fewer bits are worth having only for a gain of their own."""
+        if isinstance(change, Threads) or change.at_best == PRECISION:
+            return False
+        bench, alone = self._bench, frozenset([change])
+        return not bench.samples.rounds(alone) or bench.gain(alone) >= 1
+
     def _suits_workers(self, change: Change) -> bool:
         frees_cores = isinstance(change, Threads) and change.count < self._bench.facts.threads
         return frees_cores or isinstance(change, (PersistentWorkers, WorkerThreads))
@@ -75,7 +82,7 @@ class Moves:
         """Of adding it to the best configuration, whose own waits are known by now."""
         bench, promise = self._bench, self.offers[change]
         now, unchanged = bench.first[bench.best], bench.first[UNCHANGED]
-        starved = now.waiting - now.starting
+        starved, alone = now.waiting - now.starting, frozenset([change])
         if not self.may_help(change) or change in bench.best:
             return 0.0
         if isinstance(change, Workers):
@@ -83,11 +90,12 @@ class Moves:
             if change in more[:2]:
                 return starved * _LESS ** more.index(change)
             if change in fewer[:1] or not change.count:
-                return max(now.starting * _LESS, WORTH_A_TRIAL)
+                # If the job does as well with fewer, its waits are for moving batches or for cores.
+                is_no_slower = bench.samples.rounds(alone) and bench.gain(alone) > _NO_SLOWER
+                return max(now.waiting if is_no_slower else now.starting * _LESS, WORTH_A_TRIAL)
             return 0.0
         if change.needs_workers:
             return now.starting if change == PersistentWorkers() else starved * _LESS**3
-        alone = frozenset([change])
         if bench.samples.rounds(alone):
             promise = max(promise, 1 - 1 / bench.gain(alone))
         # What acts on the loop matters more once the loop waits less.

@@ -10,6 +10,7 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
+from timepatch._analysis.rules.worker_count import LEAST_BATCHES_EACH, STARTING_A_WORKER
 from timepatch._faults import contained
 from timepatch._tune import changes
 from timepatch._tune.changes import Change
@@ -20,9 +21,7 @@ if TYPE_CHECKING:
 
 WORTH_A_TRIAL = 0.02
 _USUAL_WORKERS = (0, 1, 2, 4, 8, 16)  # those that wait for I/O need no core, but each needs memory
-_LEAST_BATCHES_EACH = 2  # a worker with fewer in an epoch has nothing to load ahead
 _NEAR_THE_BEST = 1.05  # times the best predicted step: not worth more processes
-_STARTING_A_WORKER = 0.04  # seconds in each epoch, which predictions leave out
 _LONG_SHOT = 0.03  # the promise of a cheap trial that nothing speaks for
 _UNMEASURED = 0.3  # that of a finding which gives no saving
 _OPTIMIZER_SHARE = 0.2  # of the computing, where there is no recording
@@ -101,7 +100,7 @@ def _of_computing(facts: Facts, share: float, optimizer: float) -> dict[Change, 
 def _of_loader(
     facts: Facts, loader: LoaderInfo, first: Measurement, baseline: Timings | None
 ) -> dict[Change, float]:
-    most = (loader.batches or max(_USUAL_WORKERS) ** 2) // _LEAST_BATCHES_EACH
+    most = (loader.batches or max(_USUAL_WORKERS) ** 2) // LEAST_BATCHES_EACH
     most = most if loader.can_split else min(most, 1)
     for_cores = {facts.cores, facts.cores // 2}
     counts = sorted(count for count in {*_USUAL_WORKERS, *for_cores} if count <= most)
@@ -127,7 +126,7 @@ def _best_predicted(
 ) -> int:
     with contextlib.suppress(ValueError):  # the recording has nothing to replay
         if baseline is not None:
-            starting = _STARTING_A_WORKER / (loader.batches or math.inf)
+            starting = STARTING_A_WORKER / (loader.batches or math.inf)
             times = {n: baseline.what_if(num_workers=n).step_time + n * starting for n in counts}
             return next(n for n in counts if times[n] <= _NEAR_THE_BEST * min(times.values()))
     return min(counts, key=lambda count: abs(count - facts.cores))

@@ -80,6 +80,11 @@ class Pace:
         """For the fingerprint, which needs each worker's first and one more."""
         return self.is_warming_up or (self._passes == 1 and self._in_pass <= self._feed.workers + 1)
 
+    @property
+    def awaits_an_epoch(self) -> bool:
+        """Nothing more of this pass is needed, so whoever owns the loop may begin the next."""
+        return self._whole_epochs and self._window is None and not self.wants_batches
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         began = self.clock()

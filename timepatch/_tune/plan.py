@@ -44,6 +44,7 @@ class Facts:
     loader: LoaderInfo | None = None
     models: tuple[str, ...] = ()  # as the user's code names them
     optimizer: str | None = None  # its class
+    asks_for_foreach: bool = False  # which torch refuses together with `fused=True`
     possible: frozenset[str] = frozenset()  # changes to the computing that are not made already
     is_compiled: bool = False
     is_coarse: bool = False  # it already computes with fewer bits than float32 has

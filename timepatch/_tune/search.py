@@ -25,13 +25,14 @@ from timepatch._tune.samples import Samples, Speedup
 from timepatch._tune.trials import Trials, summarise
 
 _WORTH_A_LINE = 1.04  # a smaller speed-up is not worth changing the code for
-_SURELY_FASTER = 1.01  # where the last measurement's interval must begin
+_SURELY_FASTER = 1.02  # where the last measurement's interval must begin
 _CLEAR_AT_ONCE = 1.25  # a speed-up whose interval begins here needs no second round
 _STALE = 2  # runs since the other side of a comparison was measured
 _MOST_ROUNDS = 4
 _LAST_ROUNDS, _ENOUGH_ROUNDS, _NARROW = 24, 6, 1.08  # it stops early once high / low is under this
 _LEAST_LAST_ROUNDS = 3.5  # three, and some time to spare
 _SHARE_FOR_SINGLES = 0.5  # of the time to search in
+_FAINT = 0.01  # a smaller promise waits until all else has been tried
 _TO_ANALYSE = 2.0  # seconds that must be left, since reading the recording can't be cut short
 _TO_COMPILE = 12.0  # seconds; with less there is no hope
 _SHARE_TO_COMPILE = 0.75  # of the time to climb in, which slight promises may not use
@@ -128,10 +129,10 @@ class Search:
     def _climb(self, *, is_last: bool = False) -> None:
         bench = self._bench
         to_compile = _SHARE_TO_COMPILE * bench.spare() * (Compile() in self._moves.offers)
-        kept = to_compile if to_compile >= _TO_COMPILE and not is_last else 0.0
+        kept = to_compile if to_compile >= _TO_COMPILE else 0.0
         while moves := [one for one in self._moves if (one[1], bench.best) not in self._compared]:
             promise, config = max(moves, key=lambda move: move[0])
-            if bench.spare() < kept and promise < SLIGHT:
+            if not is_last and promise < (SLIGHT if bench.spare() < kept else _FAINT):
                 return
             self._compared.add((config, bench.best))
             if self._beats(config, bench.best, is_patient=is_last):
@@ -187,6 +188,8 @@ class Search:
             config = self._moves.with_changes(bench.best, Compile())
             if not self._beats(config, bench.best, is_patient=True):
                 return
+            if not _holds(bench.samples.speedup(config, bench.best)):  # too costly to take on luck
+                return
             if bench.left() > _LEAST_LAST_ROUNDS * bench.round_cost(config):
                 bench.best = config
             else:  # or the others' gain would go unclaimed too
@@ -235,7 +238,9 @@ class Search:
                     if bench.measure(old, new) and bench.measure(new, old):
                         continue
                     return old in bench.failures
-            return gain.value >= _WORTH_A_LINE  # the last measurement will show if it was luck
+            # The last measurement shows if a whole set was luck, but not if one of its parts was.
+            is_swap = bool(old - new) and gain.rounds < 2
+            return gain.value >= _WORTH_A_LINE and not is_swap
 
     def _is_usable(self, config: Config, like: Config) -> bool:
         """Whether it runs, with results that are allowed. It is measured if it is new."""
@@ -243,12 +248,12 @@ class Search:
         if config not in bench.first:
             if bench.samples.age(like) >= _STALE:
                 bench.measure(like, like)
-            loader = frozenset(change for change in config if change.of_loader)
-            if loader not in bench.first and loader != config:  # for the same batches
-                bench.measure(loader, like)
             bench.measure(config, like)
             if bench.samples.rounds(UNCHANGED) < 2:  # which shows whether the job repeats itself
                 bench.measure(UNCHANGED, UNCHANGED)
+        control = None if config in bench.failures else bench.control_for(config)
+        if control is not None and control not in bench.first:
+            bench.measure(control, like)
         return config not in bench.failures and bench.results(config).is_within(self._allow)
 
 

@@ -1,7 +1,7 @@
 """The rules that produce findings, one file for each family.
 
 To add a finding, write a function from `Context` to `RuleResult | None`, list it in `RULES`, and
-describe its code and evidence in docs/report.md.
+describe its code and evidence in docs/findings.md.
 """
 
 from __future__ import annotations

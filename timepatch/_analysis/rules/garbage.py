@@ -10,7 +10,7 @@ from timepatch._analysis.predict.workload import faster
 from timepatch._analysis.rules.excess import commonest_location
 from timepatch._analysis.rules.occasional import in_steps, stall_in
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, RuleResult, gain
-from timepatch._analysis.thresholds import MOSTLY
+from timepatch._analysis.thresholds import GC_THRESHOLD, MOSTLY
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording.events import ASKED_TO_COLLECT, COLLECT
 from timepatch._tables.arrays import Flags, groups, total
@@ -18,8 +18,6 @@ from timepatch._tables.arrays import Flags, groups, total
 # Seconds. After importing torch, any process has one full collection coming that may take this
 # long. In a short recording it would look like a large share of every step.
 _ORDINARY_PAUSE = 0.4
-# New objects between collections. Python's own 700 or 2,000 are fewer than one batch may make.
-GC_THRESHOLD = 100_000
 
 
 def gc_pause(context: Context) -> RuleResult | None:
