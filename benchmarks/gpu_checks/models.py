@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 import statistics
 import time
 
@@ -108,10 +109,11 @@ def _cost(backend, model, loss):
     for _ in range(rounds):
         untimed.append(step_time(contextlib.nullcontext()))
         timed.append(step_time(run := timepatch.profile(model, optimizer)))
-    cost, measured = min(timed) / min(untimed) - 1, run.to_dataframe()["device_time"].count()
+    cost = statistics.median(map(operator.truediv, timed, untimed)) - 1
+    measured = run.to_dataframe()["device_time"].count()
     passed = measured > 0 and (cost <= _MOST_COST or not backend.is_real)
     calls = f"{measured // steps} calls a step on the device"
-    return Outcome(passed, f"{cost:+.1%} of {min(untimed) * 1e3:.0f} ms; {calls}")
+    return Outcome(passed, f"{cost:+.1%} of {statistics.median(untimed) * 1e3:.0f} ms; {calls}")
 
 
 MODELS = (layers_against_the_profiler, cost_on_resnet50, cost_on_gpt2)
