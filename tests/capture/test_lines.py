@@ -20,6 +20,8 @@ import timepatch
 from timepatch._analysis.lines import line_times
 from timepatch._analysis.loops import find_loops
 from timepatch._capture.lines.catalog import Catalog
+from timepatch._capture.lines.hot_loops import hot_loop
+from timepatch._recording.marks import MARK
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="lines need Python 3.11")
 uses_settrace = pytest.mark.skipif(sys.version_info >= (3, 12), reason="only 3.11 uses settrace")
@@ -169,6 +171,40 @@ def test_a_hot_loop_is_charged_as_a_whole_and_takes_little_room(lib):
     assert line(recorder, "lib.work(1e-6)")["per_step"] == pytest.approx(0.003, rel=0.1)
     assert line(recorder, "lib.work(0.03)")["per_step"] == pytest.approx(0.03, rel=0.05)
     assert sum(len(block.notes) for block in recorder._session.snapshot().blocks) < 20 * 20_000
+
+
+def test_a_line_that_made_many_calls_is_no_part_of_a_later_hot_loop(lib):
+    def callback(step):
+        pass
+
+    with timepatch.profile() as recorder:
+        for _ in range(20):
+            for is_last in (False, True):
+                for _ in range(3000):
+                    lib.work(1e-6)
+                lib.work(0.03)
+                if not is_last:
+                    callback(0), callback(1), callback(2), callback(3), callback(4)
+            timepatch.step()
+    assert line(recorder, "lib.work(1e-6)")["per_step"] == pytest.approx(0.006, rel=0.1)
+    assert line(recorder, "lib.work(0.03)")["per_step"] == pytest.approx(0.06, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        ([1, 2] * 5 + [3] + [4, 5] * 20, (4, 5)),
+        ([4, 5] * 5 + [1, 2] * 20, (1, 2)),
+        ([1, 2, 3, 2, 3, 4] * 8, (1, 4)),
+        ([1, 2] * 30 + [3], None),
+    ],
+    ids=["after another", "before another", "nested", "just over"],
+)
+def test_a_hot_loop_is_only_the_loop_that_is_still_running(runs, expected):
+    lines = {number: types.SimpleNamespace(number=number) for number in runs}
+    marks = [MARK.pack(time, time, 0, number, 0, 0) for time, number in enumerate(runs)]
+    loop = hot_loop(types.SimpleNamespace(lines=lines), b"".join(marks))
+    assert (loop and (loop.first, loop.last)) == expected
 
 
 class Sleepy(Dataset):

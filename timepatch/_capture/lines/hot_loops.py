@@ -9,7 +9,7 @@ from typing import NamedTuple
 from timepatch._capture.lines.catalog import Function
 from timepatch._recording.marks import MARK
 
-_REPEATS = 4  # a line with this many marks among a few dozen is in a loop
+_REPEATS = 4  # a line that runs this often among a few dozen marks is in a loop
 _DOMINANT = 2 / 3  # a line with this share of a loop's time stands for it; otherwise its first does
 
 
@@ -21,17 +21,41 @@ class HotLoop(NamedTuple):
     charged: int
 
 
+class _Mark(NamedTuple):
+    """A mark on one of the function's own lines."""
+
+    time: int
+    since: int  # when this run of the line began
+    line: int
+
+
 def hot_loop(function: Function, marks: bytes) -> HotLoop | None:
-    """The lines of this function that keep coming back in these marks, if any do."""
+    """The loop that this function is still in as these marks end, if it is in one."""
     numbered = {line.number: position for position, line in function.lines.items()}
-    own = [(mark[0], numbered[mark[3]]) for mark in MARK.iter_unpack(marks) if mark[3] in numbered]
-    counts = Counter(line for _, line in own)
-    repeated = [line for line, count in counts.items() if count >= _REPEATS]
-    if not repeated:
+    own = [
+        _Mark(time, since, numbered[number])
+        for time, since, _, number, *_ in MARK.iter_unpack(marks)
+        if number in numbered
+    ]
+    if not own:
         return None
+    current, looping = own[-1].line, _looping_lines(own)
+    if not (looping and min(looping) <= current <= max(looping)):
+        # One line may be a loop by itself, as `list(map(f, items))` is: each call returns to it.
+        is_loop = sum(mark.line == current for mark in own) >= _REPEATS
+        return HotLoop(current, current, current) if is_loop else None
     times = Counter[int]()
-    for (start, line), (end, _) in itertools.pairwise(own):
-        times[line] += (end - start) * (line in repeated)
+    for mark, following in itertools.pairwise(own):
+        times[mark.line] += (following.time - mark.time) * (mark.line in looping)
     busiest, time = times.most_common(1)[0]
     is_dominant = time > _DOMINANT * times.total()
-    return HotLoop(min(repeated), max(repeated), busiest if is_dominant else min(repeated))
+    return HotLoop(min(looping), max(looping), busiest if is_dominant else min(looping))
+
+
+def _looping_lines(marks: list[_Mark]) -> set[int]:
+    """Those of the latest loop. A line that only makes many calls has many marks, but one run."""
+    runs = [line for _, line in dict.fromkeys((mark.since, mark.line) for mark in marks)]
+    counts = Counter(runs)
+    repeated = [line for line in runs if counts[line] >= _REPEATS]
+    # What has not run since the latest of them first did belongs to a loop that is over.
+    return set(repeated[repeated.index(repeated[-1]) :]) if repeated else set()
