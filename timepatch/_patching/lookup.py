@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import difflib
 import functools
+import inspect
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from timepatch._patching.patches import ABSENT, unpatched
 from timepatch._patching.proxies import is_data_descriptor, unwrapped
 
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags; a type written in Python has only the first
+_STRONG_CACHE = getattr(inspect, "_shadowed_dict_from_mro_tuple", None)
 
 
 class Place(NamedTuple):
@@ -45,6 +47,15 @@ def is_patchable(cls: type) -> bool:
 
 def defining_class(cls: type, name: str) -> type | None:
     return next((base for base in cls.__mro__ if _defines(base, name)), None)
+
+
+def stored_attribute(holder: Any, name: str, default: Any = ABSENT) -> Any:
+    """`inspect.getattr_static`, whose cache keeps classes alive on Python 3.12.0 to 3.12.3."""
+    try:
+        return inspect.getattr_static(holder, name, default)
+    finally:
+        if _STRONG_CACHE is not None:
+            _STRONG_CACHE.cache_clear()
 
 
 def _defines(cls: type, name: str) -> bool:

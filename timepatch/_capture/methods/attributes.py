@@ -17,7 +17,7 @@ from timepatch._capture.methods.wrappers import NOBODY, Receivers
 from timepatch._patching import proxies
 from timepatch._patching.functions import FunctionPatch, can_redirect
 from timepatch._patching.identity import IdentityMap, Reference, reference
-from timepatch._patching.lookup import Place
+from timepatch._patching.lookup import Place, stored_attribute
 from timepatch._patching.patches import ABSENT, Patch
 from timepatch._patching.recursion import call_counted
 
@@ -163,7 +163,7 @@ class TimedItems(TimedAttribute):
 
 def has_own_patch(transform: Any) -> bool:
     """Whether calls of this very object can be seen without help from whoever holds it."""
-    call = inspect.getattr_static(type(transform), "__call__", None)
+    call = stored_attribute(type(transform), "__call__")
     return can_redirect(transform) or isinstance(call, FunctionType)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 import weakref
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session, sessions
 from timepatch._faults import contained
 from timepatch._patching import patches
+from timepatch._patching.lookup import stored_attribute
 from timepatch._patching.originals import named_like
 from timepatch._patching.patches import ABSENT, Patch
 from timepatch._patching.references import may_call
@@ -85,7 +85,7 @@ class Gaps(Probe):
         """A class's own `__call__` may go round the one of torch's that we patched."""
         known = self.session.probe(Layers).known.items()
         for cls in {type(module) for module, layer in known if layer is not IGNORED}:
-            call = inspect.getattr_static(cls, "__call__")
+            call = stored_attribute(cls, "__call__")
             asks_its_base = "__call__" in getattr(getattr(call, "__code__", None), "co_names", ())
             if not (asks_its_base or may_call(call, ways_in, None)):
                 self._note(f"{cls.__name__}.__call__", _REPLACED, None)
@@ -161,7 +161,7 @@ def _leads_to_us(target: Any, attribute: str, ways_in: set[int]) -> bool:
     is_special = attribute.startswith("__") and attribute.endswith("__")
     # Python looks for a special method on the class alone.
     holder = type(target) if is_special and not isinstance(target, (type, ModuleType)) else target
-    found = inspect.getattr_static(holder, attribute, ABSENT)
+    found = stored_attribute(holder, attribute)
     return found is ABSENT or may_call(found, ways_in, target)  # no attribute, no calls
 
 
