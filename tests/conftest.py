@@ -109,6 +109,9 @@ class FakeClock:
     def sleep(self, seconds):
         self._slept += round(seconds * 1e9)
 
+    def sleep_until(self, moment):
+        self._slept += max(moment - self(), 0)
+
 
 @pytest.fixture
 def fake(monkeypatch):
@@ -128,7 +131,13 @@ def every_fifth(monkeypatch):
 
 
 @pytest.fixture
-def simulation(monkeypatch):
+def simulation(monkeypatch, request):
+    """A simulated accelerator. Together with `fake` it runs on that clock, so times are exact."""
+    if "fake" in request.fixturenames:
+        fake = request.getfixturevalue("fake")
+        monkeypatch.setattr(simulated_device, "now", fake)
+        monkeypatch.setattr(simulated_device, "spend", fake.sleep)
+        monkeypatch.setattr(simulated_device, "sleep_until", fake.sleep_until)
     return simulated_device.install(monkeypatch)
 
 

@@ -118,12 +118,11 @@ class Interruption:
 @pytest.mark.parametrize("dumps", [cloudpickle.dumps, dill_dumps])
 def test_a_method_that_another_library_has_wrapped_holds_nothing_of_ours(dumps, monkeypatch):
     _, target = local_things()
-    with time_method(target, "inherited"):
+    with time_method(target, "inherited"), monkeypatch.context() as other:
         (base,) = type(target).__bases__
         ours = base.inherited
-        monkeypatch.setattr(base, "inherited", functools.wraps(ours)(lambda self: ours(self) + 1))
+        other.setattr(base, "inherited", functools.wraps(ours)(lambda self: ours(self) + 1))
         pickled = dumps(target)
-        monkeypatch.undo()
     assert b"timepatch" not in pickled
     assert pickle.loads(pickled).inherited() == 1
 

@@ -84,8 +84,8 @@ def test_times_on_an_accelerator_are_by_its_own_clock(fake, simulation):
     model, x = nn.Sequential(Kernel(0.01, 0.02), Kernel(0.03, 0.04)), to_device(torch.ones(4))
     table = layers_of(trained(model, lambda: model(x).sum(), steps=6))
     assert list(table["output_shape"]) == ["(4,)"] * 3
-    assert list(table["forward"]) == pytest.approx([0.04, 0.01, 0.03], rel=0.05)
-    assert list(table["backward"]) == pytest.approx([0.06, 0.02, 0.04], rel=0.05)
+    assert list(table["forward"]) == pytest.approx([0.04, 0.01, 0.03], rel=0.01)
+    assert list(table["backward"]) == pytest.approx([0.06, 0.02, 0.04], rel=0.01)
 
 
 @reads_saved

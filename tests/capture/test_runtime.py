@@ -70,8 +70,11 @@ class SlowGarbage:
 
 
 def provoke_collection(seconds, sleep=time.sleep):
-    kept, cycle = [], weakref.ref(SlowGarbage(seconds, sleep))
-    while cycle() is not None:
+    # From Python 3.12 a collection starts as a call returns, so calling a weak reference to see
+    # whether the cycle is gone would hold it at just that moment.
+    kept, collected = [], []
+    weakref.finalize(SlowGarbage(seconds, sleep), collected.append, True)
+    while not collected:
         kept.append([])
 
 
