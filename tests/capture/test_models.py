@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import io
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -16,8 +17,10 @@ from planted import Net, Slow, Spend, counts, exactly, rows, sgd
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from timepatch import TimepatchWarning, profile, time_method, time_method_class, untime_method
+from timepatch._recording import clock
 
 X = torch.ones(3, 2)
 
@@ -405,6 +408,34 @@ def test_a_function_that_breaks_its_graph_makes_no_graph_of_ours(graphs):
         assert run() == expected
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it can skip a frame, but not its callees")
+@pytest.mark.parametrize("batches", [list, DataLoader])
+def test_what_our_bookkeeping_calls_is_not_compiled(graphs, monkeypatch, batches):
+    def runqueue_wait():
+        """Stands for a library's function in which the compiler would find something to do."""
+        results.append(X.cos())
+        return 0
+
+    def loop(model, optimizer, loader):
+        for x in loader:
+            torch._dynamo.graph_break()
+            model(x).sum().backward()
+            optimizer.step()
+
+    def graphs_made():
+        torch._dynamo.reset()
+        model, graphs.made = Plain(), 0
+        torch.compile(loop, backend=graphs)(model, sgd(model), batches([X, X]))
+        return graphs.made
+
+    results, expected = [X], graphs_made()
+    monkeypatch.setattr(clock, "_runqueue_wait", runqueue_wait)
+    with profile() as recorder:
+        assert graphs_made() == expected
+    assert len(recorder.steps()) == 2
+    assert len(results) > 1
+
+
 def own_loss(output, target):
     return (output - target).square().mean()
 
@@ -520,7 +551,17 @@ def test_layers_hidden_by_a_compiled_function_are_shown_as_not_measured(graphs):
     assert counts(recorder) == {"Plain": 1, "torch.compile": 2}
     unseen = set(recorder.environment["not_measured"])
     # Older versions run a compiled function's graph without calling any module.
-    assert unseen == {"Plain.*", *["compiled functions"] * (torch.__version__ >= "2.13")}
+    assert unseen == {"Plain.*", *["compiled functions"] * calls_a_module(lambda: step(X))}
+
+
+def calls_a_module(run):
+    called = set()
+    sys.setprofile(lambda frame, event, value: called.add(frame.f_code.co_name))
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return "_call_impl" in called
 
 
 def test_a_compiled_optimizer_step_is_unchanged(graphs):

@@ -28,30 +28,20 @@ def intercept_compiling(probe: Probe, around: Callable[..., Any]) -> None:
     )
 
 
-def hide_from_compiler(code: CodeType) -> None:
-    """Keep TorchDynamo from compiling a frame of ours, and from counting it toward its limits."""
+def hide_from_compiler(code: CodeType, *, with_callees: bool = False) -> None:
+    """Keep TorchDynamo from compiling a frame of ours, and from counting it toward its limits.
+
+    `with_callees` is for code that never runs the program's own work. Releases that can't do that
+    still skip the frame itself, and the standard library.
+    """
     frames = _frame_evaluation()
     for inner in _with_nested(code):
         if hasattr(frames, "set_code_exec_strategy"):
-            _skip(inner, callees=frames._FrameAction.DEFAULT)
+            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+            frames.set_code_exec_strategy(inner, strategy)
         elif hasattr(frames, "skip_code"):
             frames.skip_code(inner)
-
-
-def hide_with_callees(code: CodeType) -> None:
-    """A trace function runs in the midst of compiled code, and what it calls must not compile.
-
-    Releases that lack these names still skip our own functions, and the standard library's.
-    """
-    if hasattr(frames := _frame_evaluation(), "set_code_exec_strategy"):
-        _skip(code, callees=frames._FrameAction.SKIP)
-
-
-def _skip(code: CodeType, *, callees: object) -> None:
-    frames = _frame_evaluation()
-    frames.set_code_exec_strategy(
-        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
-    )
 
 
 def _frame_evaluation() -> Any:

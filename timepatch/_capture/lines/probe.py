@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from timepatch._capture import torch_internals
-from timepatch._capture.compiler_internals import hide_with_callees
-from timepatch._capture.lines.monitoring import Monitor
-from timepatch._capture.lines.settrace import SettraceTracer
 from timepatch._capture.lines.threads import Tracers
-from timepatch._capture.lines.tracer import Tracer
 from timepatch._capture.memory.process import ProcessMemory
 from timepatch._capture.probe import Probe
 from timepatch._capture.session import Session
@@ -39,7 +34,6 @@ class Lines(Probe):
         self._loading: set[int] = set()  # threads
 
     def start(self) -> None:
-        _hide_from_compiler()
         self._tracers = Tracers(self.session, self._write, self._memory.meter)
         self._loader_thread, self._memory.meter.on_large = None, self._on_large_rise
         if not self.session.is_child:
@@ -139,11 +133,3 @@ class Lines(Probe):
                 spent = self.session.overhead - clocked + meter.computed
                 # A reading belongs to the batch that was loading at its time.
                 self.session.write_reading("overhead", spent, (began + clock.now()) // 2)
-
-
-@functools.cache
-def _hide_from_compiler() -> None:
-    for owner in (Tracer, SettraceTracer, Monitor):
-        for member in vars(owner).values():
-            if isinstance(member, FunctionType):
-                hide_with_callees(member.__code__)
