@@ -15,6 +15,7 @@ FLOORS = "pandas==2.2.0 numpy==1.24.0 pyarrow==16.0.0 wrapt==2.4.0 rich==13.0.0 
 SETS = {
     "oldest": ("3.10", ["torch==2.6.0", "threadpoolctl==3.1.0", *FLOORS.split()]),
     "torch-2.13": ("3.11", ["torch==2.13.0"]),
+    "python-3.12": ("3.12", ["torch==2.11.0"]),
     "newest": ("3.13", ["torch==2.14.1"]),
 }
 CORE = ["tests/capture", "tests/analysis", "--ignore=tests/analysis/test_forum_questions.py"]

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from timepatch._patching.lookup import stored_attribute
+from timepatch._patching.patches import ABSENT
+
 Definition = ast.FunctionDef | ast.Lambda
 Values = list[Any]  # all that an expression may be; empty where that is unknown
 
@@ -73,16 +76,13 @@ def distinct(values: Iterable[Any]) -> Values:
 
 def look_up(owner: Any, name: str) -> Values:
     """An attribute's value, if it has one, found without running a property or `__getattr__`."""
-    try:
-        value = inspect.getattr_static(owner, name)
-    except AttributeError:
+    value = stored_attribute(owner, name)
+    if value is ABSENT:
         children = owner.named_children() if isinstance(owner, torch.nn.Module) else ()
         return [child for child_name, child in children if child_name == name]
     if isinstance(value, (staticmethod, classmethod)):
         return [value.__get__(None, owner if inspect.isclass(owner) else type(owner))]
-    is_method = isinstance(value, FunctionType) and value is inspect.getattr_static(
-        type(owner), name, None
-    )
+    is_method = isinstance(value, FunctionType) and value is stored_attribute(type(owner), name)
     return [MethodType(value, owner) if is_method else value]
 
 

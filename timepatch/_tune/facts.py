@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 import traceback
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from timepatch._capture import torch_internals
 from timepatch._capture.runtime import environment
 from timepatch._capture.user_code import is_users_file
+from timepatch._patching.lookup import stored_attribute
 from timepatch._tune.plan import Facts, LoaderInfo
 from timepatch._tune.scene import Scene
 
@@ -56,7 +56,7 @@ def name_of(model: Any) -> str:
 
 
 def _model_of(holder: Any) -> list[tuple[str, Any]]:
-    return [("model", inspect.getattr_static(holder, "model", None))]
+    return [("model", stored_attribute(holder, "model", None))]
 
 
 def _frames() -> Iterator[FrameType]:
