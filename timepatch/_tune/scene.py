@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from timepatch._capture.device.waiting import synchronize
+from timepatch._capture.methods.named_self import fit_for
 from timepatch._patching.patches import ABSENT, Patch, write_attribute
 from timepatch._tune import internals
 
@@ -61,11 +62,10 @@ class Scene:
         def build(own: Any) -> Callable[..., Any]:
             original = inherited if own is ABSENT else own
 
-            @functools.wraps(original, updated=())
             def intercepted(*args: Any, **kwargs: Any) -> Any:
                 return around(original, *args, **kwargs)
 
-            return intercepted
+            return functools.wraps(original, updated=())(fit_for(owner, name, intercepted))
 
         patch = Patch(owner, name, build)
         self.undo.callback(patch.undo)
