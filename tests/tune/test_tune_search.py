@@ -107,6 +107,20 @@ def test_fewer_bits_that_gain_nothing_are_not_taken_along_with_small_gains():
     assert BFLOAT16 not in together[0]
 
 
+def test_workers_that_change_the_batches_are_not_cut_short_for_lacking_another_fix():
+    class Augmenting(MadeUpJob):
+        def fingerprint(self, config):
+            has_workers = any(isinstance(one, Workers) and one.count for one in config)
+            return replace(super().fingerprint(config), batches=[1, 2 + has_workers])
+
+    job = Augmenting({FUSED: 0.02}, load=0.004)
+    assert "fused=True" in chosen(job.tuned())
+    of_loader = [plan for plan in job.plans if plan.changes and FUSED not in plan.changes]
+    controls = [plan for plan in of_loader if all(one.of_loader for one in plan.changes)]
+    assert len(controls) > 1
+    assert min(plan.usual_step for plan in controls) > job.compute / 2
+
+
 def test_the_claim_is_not_inflated_by_having_been_chosen():
     claims = [MadeUpJob({FUSED: 0.7}, noise=0.08, seed=seed).tuned().speedup for seed in range(30)]
     assert sum(claims) / len(claims) == pytest.approx(1 / 0.7, rel=0.03)

@@ -60,6 +60,8 @@ class Bench:
 
     def spare(self) -> float:
         """What is left for searching."""
+        if len(self.first) < 2:  # one trial's row is worth more than time for no claim
+            return self.left()
         reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if self.best else 3)
         return self.left() - min(reserved, _MOST_RESERVED * self._after_survey)
 
@@ -156,7 +158,9 @@ class Bench:
         control = self.control_for(config, against)
         if control is None:
             return direct
-        if control not in self.first or control in self.failures:
+        if control not in self.first:
+            return Results(None, "there was no time to compare it on the same batches")
+        if control in self.failures:
             return Results(None, "not compared on the same batches")
         return results.worst(direct, self._judge(config - control, found, control))
 

@@ -253,7 +253,7 @@ class Search:
                 bench.measure(UNCHANGED, UNCHANGED)
         control = None if config in bench.failures else bench.control_for(config)
         if control is not None and control not in bench.first:
-            bench.measure(control, like)
+            bench.measure(control, UNCHANGED)
         return config not in bench.failures and bench.results(config).is_within(self._allow)
 
 

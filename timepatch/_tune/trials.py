@@ -99,7 +99,7 @@ def summarise(
             parts.append("The times varied a lot: try a quieter machine, or more seconds.")
     elif bench.best and bench.best not in bench.failures:
         parts.append(f"Nothing is chosen: {described(bench.best)} looked best, but was not")
-        parts.append("measured again." if interrupted else "measured again. Allow more seconds.")
+        parts.append("confirmed." if interrupted else "confirmed. Allow more seconds.")
     elif rows:
         usual = units.seconds(bench.samples.step_time(UNCHANGED))
         parts.append(
@@ -193,7 +193,8 @@ def _to_paste(chosen: Config, facts: Facts) -> str:
 
 
 def _table(rows: list[Row]) -> str:
-    cells = [("", "change", "step", "speed-up", "results")]
+    heading = "change (* chosen)" if any(row.chosen for row in rows) else "change"
+    cells = [("", heading, "step", "speed-up", "results")]
     for row in rows:
         is_timed = not math.isnan(row.speedup)
         step = units.seconds(row.step_time) if is_timed else "-"

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+import tracemalloc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -138,6 +139,7 @@ class _ScriptRun:
         if os.getpid() != self._pid:  # the script forked
             os._exit(0)
         has_stepped, self._is_finishing = self._steps() > 0, True
+        tracemalloc.stop()  # the script's own tracing would make saving many times slower
         reply = Reply(Measurement(failure=failure or _NO_STEPS))
         if self._imports:
             self._imports.close()

@@ -119,7 +119,7 @@ class ScriptJob:
                 if time.monotonic() > deadline:
                     return Reply(Measurement(failure=cut_short_after(plan))), folder
                 if pid and not is_running(pid):
-                    failure = "its process died, as when memory runs out"
+                    failure = "its process died: it crashed, or was killed for its memory"
                     return Reply(Measurement(failure=failure)), folder
                 time.sleep(_POLL)
             return reply, folder
