@@ -1,5 +1,6 @@
 """Datasets, transforms and layers whose costs are known."""
 
+import sys
 import time
 
 import pytest
@@ -127,3 +128,10 @@ def train(model, loader, optimizer=None, loss_fn=None, stop_after=None):
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=1e-4)
+
+
+def unmeasured(recorder):
+    """What it says that it missed, apart from lines on a Python that has none."""
+    notes = recorder.environment["not_measured"]
+    has_lines = sys.version_info >= (3, 11)
+    return {name: why for name, why in notes.items() if has_lines or name != "lines"}

@@ -19,6 +19,7 @@ SETS = {
     "newest": ("3.13", ["torch==2.14.1"]),
 }
 CORE = ["tests/capture", "tests/analysis", "--ignore=tests/analysis/test_forum_questions.py"]
+CORE += ["-k", "not cost_on_ and not copies_inside_next"]  # these need libraries of models
 
 
 def find_python(version):

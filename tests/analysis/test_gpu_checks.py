@@ -16,10 +16,13 @@ from gpu_checks.outcome import Outcome
 
 # What these two find depends on how many trials the machine gets through in their seconds.
 NEED_A_QUIET_MACHINE = {"convolutions_and_a_loader", "a_script_on_the_card"}
+NAME_A_LINE = {"untimed_device_work", "graph_replay"}
 
 
 @pytest.mark.parametrize("name", sorted(gpu.CHECKS.keys() - NEED_A_QUIET_MACHINE - {"cuda_tests"}))
 def test_the_check_passes(name):
+    if name in NAME_A_LINE and sys.version_info < (3, 11):
+        pytest.skip("lines need Python 3.11")
     result, seen = gpu.attempt(gpu.CHECKS[name], Simulated())
     assert result == "ok", seen
 

@@ -6,6 +6,7 @@ import tracemalloc
 from dataclasses import replace
 
 import made_up
+import numpy as np
 import pytest
 from made_up import MS, READ, job
 
@@ -171,7 +172,7 @@ def test_a_report_needs_little_memory_beside_the_calls():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 45 * calls
+    assert peak < (45 if np.__version__ >= "2" else 60) * calls  # older libraries copy more
 
 
 def test_a_stage_from_a_later_release_counts_as_a_plain_call():

@@ -8,7 +8,7 @@ import threading
 import cloudpickle
 import pytest
 import torch
-from planted import Numbers, counts
+from planted import Numbers, counts, unmeasured
 from torch import nn
 
 from timepatch import Recorder, profile, time_method, time_method_class
@@ -106,7 +106,7 @@ def test_calls_made_while_their_class_is_pickled_are_timed(dumps):
         time_method(function, "__call__", recorder=recorder)
         assert b"timepatch" not in dumps(type(target))
     assert counts(recorder) == {"Local.method": 1, "shift": 1, "Linear": 1}
-    assert not recorder.environment["not_measured"]
+    assert not unmeasured(recorder)
 
 
 class Interruption:

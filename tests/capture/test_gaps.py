@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import wrapt
-from planted import Net, Numbers, Pairs, counts, sgd, train
+from planted import Net, Numbers, Pairs, counts, sgd, train, unmeasured
 from torch.utils.data import DataLoader
 
 from timepatch import profile, time_method, time_method_class
@@ -32,10 +32,6 @@ def real_method():
     Task.work = REAL
 
 
-def notes(recorder):
-    return recorder.environment["not_measured"]
-
-
 def test_a_mock_from_before_timing_puts_the_original_back_over_ours():
     task = Task()
     with mock.patch.object(Task, "work", autospec=True):
@@ -46,7 +42,7 @@ def test_a_mock_from_before_timing_puts_the_original_back_over_ours():
         assert task.work() == "real"
     assert not patch.active
     assert counts(recorder) == {"Task.work": 1}
-    assert "put in its place" in notes(recorder)["Task.work"]
+    assert "put in its place" in unmeasured(recorder)["Task.work"]
     assert vars(Task)["work"] is REAL
     assert not patches.laid()
 
@@ -56,7 +52,7 @@ def test_a_wrapper_that_was_overwritten_and_collected_is_reported():
         Task.work = REAL
         gc.collect()
         assert task.work() == "real"
-        assert list(notes(recorder)) == ["Task.work"]
+        assert list(unmeasured(recorder)) == ["Task.work"]
 
 
 def test_a_gap_that_closes_again_is_reported(monkeypatch):
@@ -68,7 +64,7 @@ def test_a_gap_that_closes_again_is_reported(monkeypatch):
                 task.work()
                 recorder.step()
     assert counts(recorder) == {"Task.work": 11}
-    assert list(notes(recorder)) == ["Task.work"]
+    assert list(unmeasured(recorder)) == ["Task.work"]
     assert "Not measured: Task.work" in str(recorder.report())
 
 
@@ -76,9 +72,9 @@ def test_a_gap_that_closes_again_is_reported(monkeypatch):
 def test_a_new_method_is_reported_and_kept(on_class):
     task = Task()
     with time_method(task, "work") as recorder:
-        assert not notes(recorder)
+        assert not unmeasured(recorder)
         (Task if on_class else task).work = lambda *_: REAL(task) + "!"
-        assert list(notes(recorder)) == ["Task.work"]
+        assert list(unmeasured(recorder)) == ["Task.work"]
     assert task.work() == "real!"
 
 
@@ -119,7 +115,7 @@ def test_a_wrapper_that_still_calls_ours_is_no_gap(wrap):
         ours = Task.work
         wrap(task)
         assert task.work() == "real"
-        assert not notes(recorder)
+        assert not unmeasured(recorder)
         Task.work = ours
     assert counts(recorder) == {"Task.work": 1}
 
@@ -132,9 +128,9 @@ def test_a_reloaded_module_is_reported(tmp_path, monkeypatch):
     with time_method(module, "f") as recorder:
         time_method_class(old[1], "g", recorder=recorder)
         importlib.reload(module)
-        assert set(notes(recorder)) == {"reloaded.f", "C.g"}
+        assert set(unmeasured(recorder)) == {"reloaded.f", "C.g"}
     del sys.modules["reloaded"]
-    assert "defined again" in notes(recorder)["C.g"]
+    assert "defined again" in unmeasured(recorder)["C.g"]
 
 
 def test_a_mock_that_is_left_after_stop_brings_back_nothing_that_works():
@@ -150,7 +146,7 @@ def test_an_ordinary_run_has_no_gap():
     model = Net()
     with profile() as recorder:
         train(model, DataLoader(Pairs(4), 2), sgd(model))
-    assert not notes(recorder)
+    assert not unmeasured(recorder)
 
 
 def test_a_brief_mock_is_noted_in_a_program_with_no_steps():

@@ -13,7 +13,7 @@ import weakref
 import planted
 import pytest
 import torch
-from planted import Net, Slow, Spend, counts, exactly, rows, sgd
+from planted import Net, Slow, Spend, counts, exactly, rows, sgd, unmeasured
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -549,7 +549,7 @@ def test_layers_hidden_by_a_compiled_function_are_shown_as_not_measured(graphs):
     with profile() as recorder:
         model(X), step(X)
     assert counts(recorder) == {"Plain": 1, "torch.compile": 2}
-    unseen = set(recorder.environment["not_measured"])
+    unseen = set(unmeasured(recorder))
     # Older versions run a compiled function's graph without calling any module.
     assert unseen == {"Plain.*", *["compiled functions"] * calls_a_module(lambda: step(X))}
 
