@@ -1,6 +1,6 @@
 """Does `tune` find the best fix, and is its claim true?
 
-Each job is tuned, and then searched exhaustively over a grid of settings. The grid and the rerun
+Each job is searched exhaustively over a grid of settings, and then tuned. The grid and the rerun
 share no code with `tune`: they build the job from the settings, as pasting its lines would, and
 time whole epochs. Neither has compiling, for time, or fewer bits, which may not be chosen.
 """
@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import timepatch
 
-SECONDS = 30  # for each search, which is half the default
+SECONDS = 45  # for each search
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _BATCH, _FEATURES = 8, 256
 _USUAL = {"num_workers": 0, "persistent_workers": False, "optimizer": None, "threads": 1}
@@ -139,6 +139,8 @@ def pasted(trials):
 
 
 def judge(name, job):
+    # The grid comes first, so that the machine has little time to drift between claim and rerun.
+    ranked = sorted(job.every_setting(), key=lambda changed: job.step_time(changed, 0.15))
     model, loader, optimizer = job.build({})
     loss_fn = nn.CrossEntropyLoss()
     began = time.monotonic()
@@ -147,7 +149,6 @@ def judge(name, job):
     print(trials)
     del model, loader, optimizer
     # The grid's fastest were also its luckiest, so they are timed again beside the others.
-    ranked = sorted(job.every_setting(), key=lambda changed: job.step_time(changed, 0.15))
     unchanged, tuned = job.whole({}), job.whole(pasted(trials))
     # Settings that are the same are timed once, or noise would pass for a difference.
     settings = {str(one): one for one in (unchanged, tuned, *map(job.whole, ranked[:_FINALISTS]))}
