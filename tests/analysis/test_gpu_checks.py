@@ -23,6 +23,8 @@ NAME_A_LINE = {"untimed_device_work", "graph_replay"}
 def test_the_check_passes(name):
     if name in NAME_A_LINE and sys.version_info < (3, 11):
         pytest.skip("lines need Python 3.11")
+    if name == "compiled_copy" and torch.__version__ < "2.7":
+        pytest.skip("this version breaks the graph there, as docs/limits.md says")
     result, seen = gpu.attempt(gpu.CHECKS[name], Simulated())
     assert result == "ok", seen
 

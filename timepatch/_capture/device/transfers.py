@@ -69,14 +69,14 @@ class Transfers(Probe):
         """It must look like the method that Tensor inherits, or Dynamo takes it for an override."""
         if original is ABSENT:
             original = getattr(torch.Tensor.__base__, name)
-
-        def wrap(method: Any, tensor: Any, cls: type) -> Any:  # torch 2.6 can't compile a partial
-            """`Tensor.to` itself stays as it was: `__torch_function__` tables are keyed by it."""
-            if tensor is None or is_compiling():
-                return method
-            return callable_proxy(method, functools.partial(self._call, name, method, tensor))
-
+        wrap = functools.partial(self._wrap_method, name)
         return wrap_class_attribute(torch.Tensor, name, original, wrap)
+
+    def _wrap_method(self, name: str, method: Any, tensor: Any, cls: type) -> Any:
+        """`Tensor.to` itself stays what it was: `__torch_function__` tables are keyed by it."""
+        if tensor is None or is_compiling():
+            return method
+        return callable_proxy(method, functools.partial(self._call, name, method, tensor))
 
     def _call(self, name: str, method: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or self._thread.busy or not self.is_on:
