@@ -201,3 +201,20 @@ def test_it_says_when_the_machine_was_busy(queued, threads, is_said):
     steps = recording.steps.assign(runqueue_time=queued * recording.steps["duration"])
     job.survey = lambda plan: (job.run(plan), Timings(replace(recording, steps=steps)))
     assert ("queued for a core 50%" in str(job.tuned())) == is_said
+
+
+def test_with_no_time_for_a_second_round_a_choice_stands_unless_another_is_clearly_better():
+    foreach = OptimizerKernel("foreach")
+
+    def beats(new, old, best):
+        job = MadeUpJob({FUSED: 0.45, foreach: 0.5}, noise=0.0)
+        search = Search(job, 60, "rounding", clock=lambda: job.now)
+        bench = search._bench
+        bench.survey()
+        for config in ([], [], [FUSED], [foreach]):
+            bench.measure(frozenset(config), frozenset())
+        bench.best, job.now = frozenset([best]), 60.0
+        return search._beats(frozenset([new]), frozenset([old]), is_patient=True)
+
+    assert not beats(FUSED, foreach, best=foreach)
+    assert beats(FUSED, foreach, best=FUSED)

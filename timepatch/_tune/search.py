@@ -239,8 +239,8 @@ class Search:
                         continue
                     return old in bench.failures
             # The last measurement shows if a whole set was luck, but not if one of its parts was.
-            is_swap = bool(old - new) and gain.rounds < 2
-            return gain.value >= _WORTH_A_LINE and not is_swap
+            replaces_a_choice = old == bench.best and not old <= new and gain.rounds < 2
+            return gain.value >= (_CLEAR_AT_ONCE if replaces_a_choice else _WORTH_A_LINE)
 
     def _is_usable(self, config: Config, like: Config) -> bool:
         """Whether it runs, with results that are allowed. It is measured if it is new."""
