@@ -8,7 +8,7 @@ import made_up
 import pytest
 
 from timepatch import Timings
-from timepatch._tune import changes
+from timepatch._tune import changes, offers
 from timepatch._tune.changes import Autocast, Compile, OptimizerKernel, Threads, Workers
 from timepatch._tune.plan import Facts, Fingerprint, LoaderInfo, Measurement, cut_short_after
 from timepatch._tune.search import Search
@@ -218,3 +218,8 @@ def test_with_no_time_for_a_second_round_a_choice_stands_unless_another_is_clear
 
     assert not beats(FUSED, foreach, best=foreach)
     assert beats(FUSED, foreach, best=FUSED)
+
+
+def test_loading_in_the_loop_does_not_hide_the_optimizers_share_of_the_computing():
+    inline, beside = (Timings(made_up.job(workers=n, read=0.05)) for n in (0, 2))
+    assert offers._optimizer_share(inline) == pytest.approx(offers._optimizer_share(beside))

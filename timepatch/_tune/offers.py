@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from timepatch._analysis.rules.worker_count import LEAST_BATCHES_EACH, STARTING_A_WORKER
 from timepatch._faults import contained
+from timepatch._recording.stages import LOADING
 from timepatch._tune import changes
 from timepatch._tune.changes import Change
 from timepatch._tune.plan import Facts, LoaderInfo, Measurement
@@ -69,7 +70,8 @@ def _optimizer_share(baseline: Timings | None) -> float:
     if baseline is None:
         return _OPTIMIZER_SHARE
     steps = baseline.steps()
-    share = (steps["optimizer"] / (steps["duration"] - steps["wait"].fillna(0))).median()
+    waiting = steps[["wait", "sampler", *LOADING]].sum(axis=1)  # each is a self time
+    share = (steps["optimizer"] / (steps["duration"] - waiting)).median()
     return float(share) if 0 < share <= 1 else _OPTIMIZER_SHARE
 
 
