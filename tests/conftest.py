@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 
+import process_state
 import psutil
 import pytest
 import simulated_device
@@ -35,6 +36,7 @@ _SHARED_CLASSES = (
     multiprocessing.reduction.ForkingPickler,
 )
 _MODULE_CALL = torch.nn.Module.__call__.__code__
+_SETTINGS = pytest.StashKey()
 _LONG_LIVED = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
 
 
@@ -81,6 +83,22 @@ def nothing_leaks():
         gc.collect()  # a loader's workers end when it is collected
         time.sleep(0.05)
     assert not set(_children()) - set(before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    item.stash[_SETTINGS] = process_state.settings()
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """A fixture would look too early, before others such as `monkeypatch` have restored."""
+    yield
+    if _SETTINGS in item.stash:
+        assert process_state.settings() == item.stash[_SETTINGS]
 
 
 @pytest.fixture(autouse=True)
@@ -148,6 +166,7 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if exitstatus:  # `-q` hides the header that has it
+        seed = config.getoption("randomly_seed")
+        terminalreporter.write_line(f"The tests were shuffled with --randomly-seed={seed}")

@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 
+import process_state
 import psutil
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 from timepatch import Recorder, TimepatchWarning, profile, time_method
 from timepatch._capture import torch_internals
 from timepatch._capture.loader import fetching
+from timepatch._capture.tensors import host_device
 from timepatch._capture.workers.processes import Processes
 from timepatch._patching import patches
 from timepatch._recording import mailbox
@@ -192,7 +194,7 @@ def test_ctrl_c_at_any_moment(monkeypatch, phase, workers, moments):
         return lines
 
     attempt(-1)  # the first run also does what is done only once
-    total = attempt(-1)
+    total, settings = attempt(-1), process_state.settings()
     for line_number in random.Random(0).sample(range(total), moments):
         arrived.clear(), swallowed.clear()
         lines = attempt(line_number)
@@ -200,6 +202,37 @@ def test_ctrl_c_at_any_moment(monkeypatch, phase, workers, moments):
         assert arrived or swallowed == [KeyboardInterrupt] or lines <= line_number
         assert not patches._laid, f"interrupted at line {line_number} of {total}"
         assert not managers()
+        assert process_state.settings() == settings
+
+
+def test_ctrl_c_at_any_line_leaves_torch_functions_on():
+    def look():
+        return host_device([torch.ones(1)])
+
+    for line_number in range(interrupt_at(-1, look)):
+        with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
+            interrupt_at(line_number, look)
+        assert torch._C._is_torch_function_enabled(), kept.traceback[-2]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_a_signal_between_any_two_instructions_leaves_torch_functions_on(tmp_path):
+    source = """
+        import signal, torch
+        from timepatch._capture.tensors import host_device
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        tensors, left_on = [torch.ones(1)], 0
+        for attempt in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 2e-5 + attempt * 3e-8)
+                while True:
+                    host_device(tensors)
+            except KeyboardInterrupt:
+                left_on += torch._C._is_torch_function_enabled()
+        print(left_on)
+        """
+    assert run_script(tmp_path, source) == "2000\n"
 
 
 def test_the_event_limit_with_workers_changes_no_result():

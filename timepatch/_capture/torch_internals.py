@@ -96,8 +96,22 @@ def _find(path: str) -> Any:
 # What an edge of the graph leads to when it leads to no further work of a layer's.
 GRAPH_ENDS = frozenset({type(None), _find("_C._functions.AccumulateGrad")})
 
-# Reading a tensor's attributes would otherwise run a subclass's or a mode's `__torch_function__`.
-plain_tensors: Callable[[], Any] = _find("_C.DisableTorchFunction") or contextlib.nullcontext
+_SavedFunctionState = _find("_C._EnableTorchFunction")  # it restores when it is left, or freed
+_NoFunctions = _find("_C.DisableTorchFunction")
+_disable_functions = _NoFunctions().__enter__ if _NoFunctions and _SavedFunctionState else None
+
+
+def plain_tensors() -> Any:
+    """For `with`: reading a tensor runs no `__torch_function__` of a subclass or a mode.
+
+    Ctrl-C can skip a block's `__exit__`, on Python 3.14 or under a debugger, which would leave
+    those functions off for good. So the guard also restores when it is freed, and is given no name
+    here, by which a traceback would keep it alive.
+    """
+    if _disable_functions is None:
+        return (_NoFunctions or contextlib.nullcontext)()
+    return (_SavedFunctionState(), _disable_functions())[0]
+
 
 _compiler_flags = vars(torch.compiler)
 _compiler_thread = _find("_guards._TLS")
