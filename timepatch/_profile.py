@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from timepatch import _frameworks
+from timepatch._arguments import whole_number
 from timepatch._capture.budget import Budget
 from timepatch._capture.discovery import parts, roles
 from timepatch._capture.discovery.discovery import Discovery
@@ -18,7 +19,7 @@ from timepatch._capture.lines.probe import Lines
 from timepatch._capture.loader.chosen_tasks import ChosenTasks
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.model.optimizers import Optimizers
-from timepatch._recorder import Recorder, all_or_nothing, running_recorder, whole_number
+from timepatch._recorder import Recorder, all_or_nothing, running_recorder
 from timepatch._recording.rows import StepRule
 from timepatch._recording.steps import Window, choose_rule
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import importlib
-import numbers
 import os
 import sys
 import weakref
@@ -14,6 +13,7 @@ from multiprocessing.managers import BaseManager, SyncManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from timepatch._arguments import whole_number
 from timepatch._by_hand import check_span_name
 from timepatch._capture.memory.causes import is_out_of_memory
 from timepatch._capture.memory.process import ProcessMemory
@@ -164,20 +164,6 @@ def all_or_nothing(recorder: Recorder, *, is_new: bool) -> Iterator[None]:
         with uninterrupted():
             recorder.stop() if is_new else session.undo.roll_back(checkpoint)
         raise
-
-
-def whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
-
-
-def real_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
 
 
 def _check_manager(manager: Any) -> None:

@@ -10,6 +10,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from timepatch._arguments import real_number
 from timepatch._capture.memory.process import ProcessMemory
 from timepatch._capture.probe import Probe
 from timepatch._capture.session import Options, Session
@@ -19,7 +20,7 @@ from timepatch._monitor.log import Log
 from timepatch._monitor.pulse import Pulse
 from timepatch._probes import PROBES
 from timepatch._profile import profile_targets
-from timepatch._recorder import Recorder, real_number
+from timepatch._recorder import Recorder
 from timepatch._storage.folder import read_rank
 from timepatch._storage.paths import GivenPath, shown
 

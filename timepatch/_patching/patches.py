@@ -11,6 +11,8 @@ from typing import Any
 
 import wrapt
 
+from timepatch._patching.named_self import fit_for
+
 ABSENT: Any = object()
 
 # Oldest first, with those that another library's wrapper still covers. A patch that is not weak is
@@ -106,7 +108,7 @@ class Patch:
     def _lay(self) -> None:
         global times_laid
         self._original = self._read()
-        self._replacement = self._build(self._original)
+        self._replacement = fit_for(self.owner, self.name, self._build(self._original))
         times_laid += 1
         self._write(self._replacement)
 

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from timepatch._arguments import whole_number
 from timepatch._capture.loader.facts import LoaderFacts
 from timepatch._capture.loader.fetching import Fetching
 from timepatch._capture.loader.loaders import Loaders
 from timepatch._capture.loader.waits import Delivered, Waits
 from timepatch._faults import warn
-from timepatch._recorder import Recorder, whole_number
+from timepatch._recorder import Recorder
 from timepatch._time_batch.rates import Example
 from timepatch._timings import Timings
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from timepatch._capture.device.waiting import synchronize
-from timepatch._capture.methods.named_self import fit_for
 from timepatch._patching.patches import ABSENT, Patch, write_attribute
 from timepatch._tune import internals
 
@@ -65,7 +64,7 @@ class Scene:
             def intercepted(*args: Any, **kwargs: Any) -> Any:
                 return around(original, *args, **kwargs)
 
-            return functools.wraps(original, updated=())(fit_for(owner, name, intercepted))
+            return functools.wraps(original, updated=())(intercepted)
 
         patch = Patch(owner, name, build)
         self.undo.callback(patch.undo)

@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Callable
 
-from timepatch._recorder import real_number
+from timepatch._arguments import real_number
 from timepatch._timings import Timings
 from timepatch._tune import changes
 from timepatch._tune.bench import Bench, OutOfTime

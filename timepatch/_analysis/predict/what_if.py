@@ -17,6 +17,7 @@ from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Change
 from timepatch._analysis.ranks import slowest_rank
 from timepatch._analysis.thresholds import NO_TIME
+from timepatch._arguments import whole_number
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables.schema import Recording
 
@@ -114,13 +115,7 @@ def _pace_after(predictor: Predictor, change: Change, step_time: float) -> float
 
 
 def _check_count(name: str, value: object, least: int, most: int) -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    if int(value) > most:
+    if value is not None and whole_number(name, value, least=least) > most:
         raise ValueError(f"{name} must be at most {most:,}; no real loader could have more")
 
 

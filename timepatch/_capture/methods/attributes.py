@@ -13,7 +13,6 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from timepatch._capture.methods.named_self import fit_for
 from timepatch._capture.methods.wrappers import NOBODY, Receivers
 from timepatch._patching import proxies
 from timepatch._patching.functions import FunctionPatch, can_redirect
@@ -108,8 +107,7 @@ class TimedAttribute:
         return proxies.wrap_class_attribute(cls, name, original, self._wrap_value)
 
     def _wrap_function(self, original: Function) -> Function:
-        timed = fit_for(self.place.owner, self.place.name, self._wrap(original, self.receivers))
-        wrapper: Any = functools.wraps(original)(timed)
+        wrapper: Any = functools.wraps(original)(self._wrap(original, self.receivers))
         # `getfullargspec` and its users do not follow `__wrapped__`.
         with contextlib.suppress(TypeError, ValueError, NameError):
             wrapper.__signature__ = inspect.signature(original)

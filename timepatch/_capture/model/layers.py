@@ -19,7 +19,6 @@ from torch.compiler import is_dynamo_compiling
 
 from timepatch._capture import torch_internals
 from timepatch._capture.device.timer import DeviceTimer
-from timepatch._capture.methods.named_self import fit_for
 from timepatch._capture.methods.wrappers import Receivers
 from timepatch._capture.model.coarse_calls import run_coarsely
 from timepatch._capture.model.module_call import ModuleCallPatch
@@ -132,7 +131,7 @@ class Layers(Probe):
         elif can_redirect(call):  # another recorder came first
             self.keep(FunctionPatch(call, self.timed_module_call).apply())
         else:  # another library has put something else there
-            self.keep(Patch(torch.nn.Module, "__call__", self._in_place_of).apply())
+            self.keep(Patch(torch.nn.Module, "__call__", self.timed_module_call).apply())
 
     def stop(self) -> None:
         self.known.clear()
@@ -169,10 +168,6 @@ class Layers(Probe):
             return self.run(Layer(site, stage), counted, args, kwargs)
 
         return timed_call
-
-    def _in_place_of(self, original: Function) -> Function:
-        timed = fit_for(torch.nn.Module, "__call__", self.timed_module_call(original))
-        return functools.wraps(original)(timed)
 
     def timed_module_call(self, original: Function) -> Function:
         counted = counting_depth(original)
