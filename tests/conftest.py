@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 
+import heap
 import process_state
 import psutil
 import pytest
@@ -115,6 +116,12 @@ def compiler_forgets():
         torch.compiler.reset()
 
 
+@pytest.fixture
+def full_heap():
+    with heap.holes_plugged():
+        yield
+
+
 class FakeClock:
     """Stands still but for `sleep`, and a nanosecond for each reading."""
 
@@ -167,6 +174,6 @@ def pytest_configure():
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
-    if exitstatus:  # `-q` hides the header that has it
-        seed = config.getoption("randomly_seed")
+    seed = config.getoption("randomly_seed", None)  # `-q` hides the header that has it
+    if exitstatus and seed is not None:
         terminalreporter.write_line(f"The tests were shuffled with --randomly-seed={seed}")

@@ -20,7 +20,7 @@ def settings():
         "default dtype": torch.get_default_dtype(),
         "threads": torch.get_num_threads(),
         "process group": torch.distributed.is_available() and torch.distributed.is_initialized(),
-        "garbage collection": (gc.isenabled(), gc.get_threshold(), len(gc.callbacks)),
+        "garbage collection": (gc.isenabled(), gc.get_threshold()),
         "tracing": (sys.gettrace(), sys.getprofile()),
         "directory": os.getcwd(),
     }

@@ -19,6 +19,7 @@ from timepatch._capture.memory import gauges, limits
 from timepatch._capture.memory.broadcasts import find_broadcast
 from timepatch._capture.memory.variables import variables_of
 
+pytestmark = pytest.mark.usefixtures("full_heap")
 MB = 1_000_000
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts on Linux's page faults")
 with_lines = pytest.mark.skipif(sys.version_info < (3, 11), reason="lines need Python 3.11")
