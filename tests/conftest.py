@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-import heap
+import fresh_process
 import process_state
 import psutil
 import pytest
@@ -94,6 +94,14 @@ def pytest_runtest_setup(item):
     return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not fresh_process.is_needed(pyfuncitem):
+        return None
+    fresh_process.run(pyfuncitem)
+    return True
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     """A fixture would look too early, before others such as `monkeypatch` have restored."""
@@ -114,12 +122,6 @@ def compiler_forgets():
     yield
     if has_compiled():
         torch.compiler.reset()
-
-
-@pytest.fixture
-def full_heap():
-    with heap.holes_plugged():
-        yield
 
 
 class FakeClock:

@@ -1,5 +1,6 @@
 """Memory measured on real jobs: steps, lines, workers, the accelerator, and running out."""
 
+import itertools
 import mmap
 import sys
 import time
@@ -15,11 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import timepatch
 from timepatch._capture import torch_internals
-from timepatch._capture.memory import gauges, limits
+from timepatch._capture.memory import gauges, limits, workers
 from timepatch._capture.memory.broadcasts import find_broadcast
 from timepatch._capture.memory.variables import variables_of
 
-pytestmark = pytest.mark.usefixtures("full_heap")
 MB = 1_000_000
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts on Linux's page faults")
 with_lines = pytest.mark.skipif(sys.version_info < (3, 11), reason="lines need Python 3.11")
@@ -33,7 +33,7 @@ def steps_of(count, model=None):
 
 
 def filled(size):
-    """Fresh pages, whatever earlier tests have left in the heap."""
+    """Fresh pages, whatever has been freed in the heap."""
     pages = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
     return pages.fill(1) or pages
 
@@ -48,6 +48,7 @@ def rise_at(recorder, text):
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_memory_that_is_freed_within_its_line_is_seen_below_an_earlier_peak():
     filled(250 * MB)
@@ -64,6 +65,7 @@ def test_memory_that_is_freed_within_its_line_is_seen_below_an_earlier_peak():
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_memory_that_is_taken_and_freed_again_and_again_counts_once():
     filled(300 * MB)
@@ -74,6 +76,7 @@ def test_memory_that_is_taken_and_freed_again_and_again_counts_once():
 
 
 @on_linux
+@pytest.mark.fresh_process
 def test_a_step_has_its_peak_without_lines():
     with timepatch.profile(lines=False) as recorder:
         for step in steps_of(6):
@@ -86,6 +89,7 @@ def test_a_step_has_its_peak_without_lines():
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_a_broadcast_is_given_with_its_shapes():
     with timepatch.profile() as recorder:
@@ -100,6 +104,7 @@ def test_a_broadcast_is_given_with_its_shapes():
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_a_broadcast_in_a_loss_is_named_though_its_backward_needs_more():
     def squared_error(predicted, target):
@@ -119,6 +124,7 @@ def test_a_broadcast_in_a_loss_is_named_though_its_backward_needs_more():
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_a_spike_inside_a_model_names_its_layer():
     class Scratch(nn.Module):
@@ -134,6 +140,7 @@ def test_a_spike_inside_a_model_names_its_layer():
 
 
 @on_linux
+@pytest.mark.fresh_process
 @with_lines
 def test_a_spike_in_torchs_own_layers_names_the_one_that_ran_at_its_peak():
     size = psutil.Process().memory_info().rss // 12  # elements, for a third of the process
@@ -182,6 +189,7 @@ class Keep(torch.autograd.Function):
 
 
 @on_linux
+@pytest.mark.fresh_process
 def test_graphs_that_outlive_their_step_are_traced_to_their_variable():
     weight, total = torch.ones(1, requires_grad=True), 0
     with timepatch.profile() as recorder:
@@ -200,6 +208,7 @@ def test_graphs_that_outlive_their_step_are_traced_to_their_variable():
 
 
 @on_linux
+@pytest.mark.fresh_process
 def test_a_list_that_grows_is_named_and_a_cache_that_fills_is_no_finding():
     def findings(until):
         state = SimpleNamespace(outputs=[])
@@ -232,8 +241,11 @@ class Texts(Dataset):
 
 
 @on_linux
+@pytest.mark.fresh_process
 @pytest.mark.parametrize("kind", ["copy_on_read", "leak", None])
-def test_a_worker_that_copies_pages_is_told_from_one_that_leaks(kind):
+def test_a_worker_that_copies_pages_is_told_from_one_that_leaks(kind, monkeypatch):
+    for name in ("_FIRST_SPACING", "_SPACING"):  # a slow kernel would leave too few readings
+        monkeypatch.setattr(workers, name, 0)
     model = nn.Linear(4, 1)
     with timepatch.profile() as recorder:
         for x in DataLoader(Texts(kind), num_workers=1, multiprocessing_context="fork"):
@@ -241,6 +253,19 @@ def test_a_worker_that_copies_pages_is_told_from_one_that_leaks(kind):
     assert recorder.batches()["worker_memory"].count() >= 4
     found = memory_findings(recorder).get("worker_memory")
     assert (found and found.evidence["cause"]) == kind
+
+
+@pytest.mark.parametrize(("cost", "readings"), [(0.001, 11), (0.05, 3), (1, 1)])
+def test_workers_are_read_less_often_the_more_a_reading_costs(cost, readings, fake, monkeypatch):
+    cpu_time = itertools.count(0, round(cost * 1e9))
+    monkeypatch.setattr(workers, "time", SimpleNamespace(thread_time_ns=cpu_time.__next__))
+    monkeypatch.setattr(workers, "_thread", SimpleNamespace(start_new_thread=lambda f, a: f(*a)))
+    read = []
+    monkeypatch.setattr(workers, "memory_of", lambda pid: read.append(pid) or (MB, MB))
+    with timepatch.profile():
+        for _ in DataLoader(range(10), num_workers=1):
+            fake.sleep(0.14)
+    assert len(read) == readings
 
 
 @pytest.mark.parametrize("steps", [0, 3])

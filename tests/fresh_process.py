@@ -1,0 +1,28 @@
+"""Run a test in an interpreter of its own, where its result depends on the size of the process.
+
+Earlier tests can leave gigabytes behind. Large allocations then reuse holes in the heap, planted
+growth is too small a share to report, and each reading of a forked worker takes long.
+"""
+
+import os
+import subprocess
+import sys
+
+_IS_CHILD = "TIMEPATCH_TEST_IN_FRESH_PROCESS"
+
+
+def is_needed(item):
+    return item.get_closest_marker("fresh_process") is not None and _IS_CHILD not in os.environ
+
+
+def run(item):
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", item.nodeid],
+        cwd=item.config.rootpath,
+        env=os.environ | {_IS_CHILD: "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "1 passed" in result.stdout
