@@ -1,5 +1,6 @@
 """`timepatch tune` on real scripts, in real processes."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -121,6 +122,58 @@ def test_each_run_is_fresh_and_ends_before_saving_and_leaves_nothing(folder):
     assert len({run[0] for run in runs(folder)}) == len(runs(folder)) >= 5
     assert {run[2] for run in runs(folder)} == {"1"}  # set before torch was imported
     assert not still_running(folder)
+
+
+SHORT_LOOP = """
+import torch
+
+def fit(save):
+    net = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters())
+    for step, x in enumerate(torch.utils.data.DataLoader(torch.randn(5, 2))):
+        net(x).sum().backward()
+        optimizer.step()
+        if step == 3:
+            import logging
+            logging.FileHandler("late.log", "w")
+    save(net, "model.pt")
+"""
+SAVER = "import torch\ndef save(net, path):\n    torch.save(net, path)"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param(
+            {
+                "train.py": "import loop, wandb_tools as w; loop.fit(w.save)",
+                "wandb_tools.py": SAVER,
+            },
+            id="named like a logger",
+        ),
+        pytest.param(
+            {"train.py": "import job", "job.py": "import loop, torch; loop.fit(torch.save)"},
+            id="trains as it is imported",
+        ),
+        pytest.param(
+            {
+                "train.py": "import mlflow, torch; mlflow.autologged(torch.save)",
+                "site-packages/mlflow.py": "import loop\ndef autologged(save): loop.fit(save)",
+            },
+            id="a logger wraps a trainer",
+        ),
+    ],
+)
+def test_a_checkpoint_is_not_taken_for_a_log(folder, monkeypatch, files):
+    (folder / "site-packages").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(folder / "site-packages"), prepend=os.pathsep)
+    for name, source in {"site-packages/loop.py": SHORT_LOOP, **files}.items():
+        (folder / name).write_text(source)
+    with script_job(["train.py"], is_module=False) as job:
+        found = job.run(Plan(UNCHANGED, 100, 400))
+    assert (found.steps, found.met_the_end) == (5, True)
+    assert (folder / "late.log").exists()
+    assert (folder / "model.pt").read_bytes() == b"trained for a week"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

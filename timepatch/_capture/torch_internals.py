@@ -106,7 +106,8 @@ def plain_tensors() -> Any:
 
     Ctrl-C can skip a block's `__exit__`, on Python 3.14 or under a debugger, which would leave
     those functions off for good. So the guard also restores when it is freed, and is given no name
-    here, by which a traceback would keep it alive.
+    here, by which a traceback would keep it alive. Only a tracer that is interrupted while it is
+    shown this function's result can still hold it, until that traceback is dropped.
     """
     if _disable_functions is None:
         return (_NoFunctions or contextlib.nullcontext)()

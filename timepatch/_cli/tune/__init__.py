@@ -24,7 +24,7 @@ def tune(options: argparse.Namespace) -> int:
         return COULD_NOT_RUN
     remark(
         f"{name} will be run many times in the next {options.seconds:g} s, side effects and all. "
-        "Each run is ended after a few steps. Ctrl-C stops early."
+        "Each run is ended after a few steps, counted in optimizer updates. Ctrl-C stops early."
     )
     try:
         with script_job(options.program, is_module=options.is_module) as job, progress() as say:

@@ -14,8 +14,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
+from timepatch._capture.user_code import is_users_file
 from timepatch._patching.functions import intercept
 from timepatch._patching.imports import ImportWatcher
 from timepatch._storage.paths import shown
@@ -31,12 +33,12 @@ _MODEL_FILES = (
     *(".bin", ".ckpt", ".joblib", ".npy", ".npz", ".onnx", ".pickle", ".pkl", ".pt", ".pth"),
     *(".safetensors", ".tar"),
 )
-# What these write is a cache or a log. A name covers the modules that begin with it.
+# What these write is a cache or a log. A name that ends in a dot is a whole package.
 _NOT_SAVING = (
-    *("importlib", "_frozen_importlib", "filelock", "logging", "multiprocessing", "numba"),
-    *("torch._", "torch.utils.tensorboard", "triton", "tensorboard", "wandb", "mlflow"),
-    *("lightning.fabric.loggers", "lightning_fabric.loggers"),
-    *("lightning.pytorch.loggers", "pytorch_lightning.loggers"),
+    *("importlib.", "_frozen_importlib", "filelock.", "logging.", "multiprocessing.", "numba."),
+    *("torch._", "torch.utils.tensorboard.", "triton.", "tensorboard.", "tensorboardX."),
+    *("wandb.", "mlflow.", "lightning.fabric.loggers.", "lightning_fabric.loggers."),
+    *("lightning.pytorch.loggers.", "pytorch_lightning.loggers."),
 )
 _LOGS_BEGIN_BY = 2  # steps; a file that is written this early, and is no model, is a log
 
@@ -47,6 +49,7 @@ class SavingWatcher:
     def __init__(self, steps: Callable[[], int], on_saving: Callable[[], object]) -> None:
         self._steps, self._on_saving = steps, on_saving
         self._logs = {os.devnull}
+        self._around_training: set[CodeType] = set()
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._began, self._new_folders = time.time(), list[str]()
         self.temporary_folders: list[str] = []
@@ -59,7 +62,8 @@ class SavingWatcher:
             imports.when_imported(module, self._guard(function, position))
 
     def watch_files(self) -> None:
-        """Not from the start, since it would slow every import."""
+        """Call it from inside the first step. Any earlier, it would slow every import."""
+        self._around_training = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())}
         sys.addaudithook(self._audit)
 
     def _make_folder(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +74,7 @@ class SavingWatcher:
     def _guard(self, function: str, position: int) -> Callable[[Any], None]:
         def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             is_buffer = len(args) > position and hasattr(args[position], "write")
-            if not is_buffer and self._is_training() and not _is_cache_or_log():
+            if not is_buffer and self._is_training() and not self._is_cache_or_log():
                 self._end_run(f"{function}()")
             return original(*args, **kwargs)
 
@@ -106,7 +110,7 @@ class SavingWatcher:
         may_be_model = path.endswith(_MODEL_FILES) or os.path.isdir(path)
         if self._steps() <= _LOGS_BEGIN_BY and not may_be_model:
             self._logs.add(path)
-        if path not in self._logs and not _is_cache_or_log():
+        if path not in self._logs and not self._is_cache_or_log():
             self._end_run(f"changing {shown(path)}")
 
     def _end_run(self, spared: str) -> None:
@@ -121,13 +125,14 @@ class SavingWatcher:
         is_here = (threading.get_ident(), os.getpid()) == (self._thread, self._pid)
         return is_here and self._steps() > 0
 
+    def _is_cache_or_log(self) -> bool:
+        """Whether one of those libraries is writing, on behalf of the user's innermost line.
 
-def _is_cache_or_log() -> bool:
-    """Whether one of those libraries is writing, on behalf of the script's innermost line."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = frame.f_globals.get("__name__", "")
-        if name == "__main__":
-            return False
-        if name.startswith(_NOT_SAVING):
-            return True
-    return False
+        One that runs the training itself doesn't count, as `importlib` does for `import train`.
+        """
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code in self._around_training or is_users_file(frame.f_code.co_filename):
+                return False
+            if f"{frame.f_globals.get('__name__')}.".startswith(_NOT_SAVING):
+                return True
+        return False
