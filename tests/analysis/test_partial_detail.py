@@ -74,6 +74,20 @@ def test_a_thinned_recording_gets_the_report_of_the_whole(name, keep):
     assert_alike(made_up.thinned(full(name), DETAILED, keep), full(name))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slow_batch_that_was_not_seen_in_detail_is_blamed_on_no_call_or_line(workers):
+    step = min(set(range(100, STEPS)) - set(DETAILED))
+    whole = job(steps=STEPS, workers=workers, read=lambda index: 20 if index == 4 * step else MS)
+    line = {"self_time": 4 * MS, "inside": READ, "in_worker": workers > 0}
+    found = diagnose(made_up.thinned(made_up.with_lines(whole, line), DETAILED))
+    (starved,) = (one for one in found.findings if one.code == "loader_starved")
+    assert (starved.name, starved.location) == (made_up.WAIT, None)
+    assert (starved.evidence["slow_batches"], starved.evidence["slowest_step"]) == (1, step)
+    assert starved.evidence["longest_time"] == pytest.approx(20, rel=0.01)
+    assert f"step {step}" in found.verdict
+    assert READ not in found.verdict
+
+
 @pytest.mark.parametrize("rows", [3200, 600])
 @pytest.mark.parametrize("name", JOBS)
 def test_a_condensed_recording_gets_the_report_of_the_whole(monkeypatch, name, rows):

@@ -49,6 +49,15 @@ def test_even_ranks_have_no_straggler():
     assert "rank_straggler" not in [finding.code for finding in report(8).findings]
 
 
+@pytest.mark.parametrize("step", [10, 23])
+def test_one_long_wait_for_another_rank_is_not_put_down_to_the_network(step):
+    once = report(2, others={"engine": lambda number: 8 if number == step else MS}).findings[0]
+    assert once.evidence["slowest_step"] == step
+    assert once.evidence["longest_time"] == pytest.approx(8, rel=0.3)
+    assert "network" not in once.message
+    assert "network" in report(2).findings[0].message
+
+
 def test_ranks_are_side_by_side_and_many_still_fit_a_screen():
     assert all(f"rank {rank} " in str(report(4)) for rank in range(4))
     many = str(report(20, {"read": 15 * MS}, steps=8))

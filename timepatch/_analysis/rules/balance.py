@@ -9,6 +9,7 @@ import numpy as np
 
 from timepatch._analysis.breakdown import fetch_cpu, wait_name
 from timepatch._analysis.calls import COMPUTING
+from timepatch._analysis.caveats import FEW_STEPS
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loader_costs import in_stream_threads
 from timepatch._analysis.loops import Loop
@@ -19,7 +20,7 @@ from timepatch._analysis.rules.worker_count import best_count, candidate_counts
 from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording.loader_events import THREADED_STAGE
-from timepatch._tables.arrays import Flags, ratio
+from timepatch._tables.arrays import Flags, median, ratio, total
 
 _STARVED = 0.15  # of a step spent waiting for loading; a healthy loader stays well below this
 _STANDS_OUT = 0.15  # of all computing, or of all loading: a smaller part is not worth naming
@@ -29,6 +30,7 @@ _SAME_SAVING = 0.02  # within this, a setting is a better fix than a change to t
 _WITH_INNER_CALLS = 1.05  # times its own cost: a layer's inner calls then need a mention
 # The workers' pace over the main process's. In this range, speeding up one gains a third at most.
 _EVEN_PACE = (0.8, 1.33)
+_UNUSUAL_BATCH = 10  # times the median; ordinary batches differ far less
 _CLEARLY_STARVED = 0.3  # of a step: with such a wait the loader is to blame, whatever its pace
 
 
@@ -55,6 +57,12 @@ def loader_starved(context: Context) -> RuleResult | None:
         finding = Finding("loader_starved", name, message, None, evidence=vars(seen))
         return RuleResult(finding, None, f"{headline}.", share)
 
+    if about_a_few := _explain_unseen_batches(loop, seen):
+        finding = Finding(
+            "loader_starved", wait_name(loop), message + about_a_few, None, evidence=vars(seen)
+        )
+        return RuleResult(finding, None, f"{headline}. {about_a_few}", share)
+
     if name_share:
         seen.share_of_loading = name_share
         seen.saving_if_twice_as_fast = predictor.saving(
@@ -65,9 +73,8 @@ def loader_starved(context: Context) -> RuleResult | None:
             seen.runner_up, seen.runner_up_share = runner_up
             message += f", and {seen.runner_up} {percent(seen.runner_up_share)}"
         message += ". "
-        timed = sum(loop.costs(_fetching_calls(loop)).values())
-        is_slowest = name_share >= 1 - timed / max(loop.fetching, timed)
-        headline += f", and {name} is the slowest {'part' if is_slowest else 'timed part'}"
+        seen.stands_out = name_share >= _untimed_loading(loop)
+        headline += f", and {name} is the slowest {'part' if seen.stands_out else 'timed part'}"
     else:
         seen.saving_if_twice_as_fast = predictor.saving(Change(loading=0.5))
         message += "Nothing inside the loader was timed. "
@@ -126,7 +133,7 @@ def compute_bound(context: Context) -> RuleResult | None:
     seen = Evidence(computing_share=share, time=cost, share=min(cost / loop.step_time, 1.0))
     is_whole_backward = (named & loop.calls.outermost(loop.calls.in_stage("backward"))).any()
     if (loop.environment.get("world_size") or 1) > 1 and is_whole_backward:
-        return _exchanging_gradients(name, seen)
+        return _one_long_wait(loop, name, seen) or _exchanging_gradients(name, seen)
 
     headline = f"Limited by the model: computing takes {percent(seen.computing_share)} of a step"
     if loop.device and loop.device_time >= MOSTLY * loop.step_time:
@@ -184,6 +191,23 @@ def both_bound(context: Context) -> RuleResult | None:
         share_explained=1.0,
         can_be_tuned=True,
     )
+
+
+def _one_long_wait(loop: Loop, name: str, seen: Evidence) -> RuleResult | None:
+    """A rank that hangs or dies holds the others up once, which says nothing of the exchange."""
+    spent = loop.of_calls(loop.cost, loop.calls.named(name)) * loop.steady
+    worst = np.argmax(spent)
+    if loop.steady_steps < FEW_STEPS or spent[worst] < MOSTLY * total(spent):
+        return None
+    seen.slowest_step, seen.longest_time = int(loop.steps["step"][worst]), spent[worst]
+    seen.stands_out = False
+    message = (
+        f"In step {seen.slowest_step:,} alone, rank {loop.rank} spent {seconds(seen.longest_time)} "
+        "in backward but in no layer, where ranks wait for each other. Look for a rank that "
+        "stalled or failed then."
+    )
+    finding = Finding("compute_bound", name, message, None, evidence=vars(seen))
+    return RuleResult(finding, None, message, seen.computing_share)
 
 
 def _exchanging_gradients(name: str, seen: Evidence) -> RuleResult:
@@ -252,7 +276,32 @@ def _costliest_loading(loop: Loop) -> list[tuple[str, float]]:
     return (shares + [(wait_name(loop), 0.0)] * 2)[:2]
 
 
+def _untimed_loading(loop: Loop) -> float:
+    """The share of loading that lies in no timed call."""
+    timed = sum(loop.costs(_fetching_calls(loop)).values())
+    return 1 - ratio(timed, max(loop.fetching, timed))
+
+
 # Each function below adds its figures to the evidence, and returns them as a sentence.
+
+
+def _explain_unseen_batches(loop: Loop, seen: Evidence) -> str:
+    """Under a budget, a rare slow batch seldom falls in a detailed step."""
+    steps = loop.step_of_batch[loop.steady_batches]
+    fetches = loop.batches["fetch_time"][loop.steady_batches]
+    slow = ~loop.detailed[steps] & (fetches > _UNUSUAL_BATCH * median(fetches))
+    if not (total(fetches[slow]) > MOSTLY * total(fetches) and _untimed_loading(loop) > MOSTLY):
+        return ""
+    worst = np.argmax(np.where(slow, fetches, 0.0))
+    seen.slow_batches, seen.stands_out = np.count_nonzero(slow), False
+    seen.slowest_step, seen.longest_time = int(loop.steps["step"][steps[worst]]), fetches[worst]
+    seen.median_time = median(fetches)
+    return (
+        f"Most of loading went to {count(seen.slow_batches, 'slow batch', 'slow batches')}: that "
+        f"of step {seen.slowest_step:,} took {seconds(seen.longest_time)}, against a median of "
+        f"{seconds(seen.median_time)}. Samples were not timed there, so the cause was not "
+        "measured; `timepatch run` and profile() time every sample."
+    )
 
 
 def _explain_cpu_use(loop: Loop, seen: Evidence) -> str:
