@@ -82,6 +82,11 @@ def lost_while_hung(folder):
     train()
 
 
+def killed_while_holding_the_gil(folder):
+    run, libc = timepatch.monitor(folder, every=1000), ctypes.PyDLL(None)
+    train(then=lambda: (wait_until_sent(run), libc.sleep(8), libc.kill(os.getpid(), 9)))
+
+
 def raised(folder):
     timepatch.monitor(folder)  # nobody keeps the recorder, or stops it
     train(then=lambda: 1 / 0, num_workers=1)
@@ -96,10 +101,12 @@ def lost_its_writer(folder):
 
 
 if __name__ == "__main__":
-    for job in killed, crashed_before_any_step, lost_while_hung, raised, lost_its_writer:
+    abrupt = killed, crashed_before_any_step, lost_while_hung, killed_while_holding_the_gil
+    jobs = (*abrupt, raised, lost_its_writer)
+    for job in jobs:
         if not os.fork():
             os.dup2(os.open(f"{job.__name__}.err", os.O_WRONLY | os.O_CREAT), 2)
             job(job.__name__)
             sys.exit()
-    for _ in range(5):
+    for _ in jobs:
         os.wait()

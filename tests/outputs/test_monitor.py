@@ -66,6 +66,13 @@ def test_a_killed_run_has_every_step_and_says_where_it_ended(endings, name):
 
 
 @on_linux
+def test_a_run_that_fell_silent_before_its_kill_says_for_how_long(endings):
+    run = timepatch.load(endings / "killed_while_holding_the_gil")
+    assert run.environment["monitor"]["silence"] > 3
+    assert "Nothing was heard from it in its last" in words(run)
+
+
+@on_linux
 def test_a_crash_before_any_step_keeps_the_calls_so_far(endings):
     run = timepatch.load(endings / "crashed_before_any_step")
     assert "set-up" in run.to_dataframe()["name"].tolist()

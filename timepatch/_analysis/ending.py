@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from timepatch._analysis.phases import evaluating
 from timepatch._analysis.units import count, listed, percent, seconds, size
 from timepatch._analysis.wording import file_name
 from timepatch._tables.arrays import Table, mean
 from timepatch._tables.schema import Recording
 
 _STUCK = 10  # a run that outlived its last step by this many of them, and a second, was stuck
+_SILENT = 2.0  # seconds; a program that can run Python sends word several times as often
 _NEARLY_FULL = 0.8  # of the limit; workers and other programs may hold the rest
 
 
@@ -40,8 +42,9 @@ def abrupt_end(recording: Recording) -> str | None:
     when = f"after step {last:,}" if last >= 0 else "before its first step was over"
     has_last = len(steps) > 0 and steps["step"][-1] == last
     if has_last and (place := _place_in_epoch(recording, rank, last)):
-        when += f" ({place})"
-    sentences = [f"{who} ended abruptly {when}, {seconds(facts['seconds'])} in"]
+        when += f" ({place}{' of evaluation' if evaluating(steps)[-1] else ''})"
+    silence = facts.get("silence") or 0.0
+    sentences = [f"{who} ended abruptly {when}, {seconds(facts['seconds'] + silence)} in"]
     memory = facts.get("memory") or _last(steps, "memory")
     limits = recording.environment_of(rank).get("memory_limit") or {}
     if memory:
@@ -56,6 +59,11 @@ def abrupt_end(recording: Recording) -> str | None:
         quiet = facts["seconds"] - steps["start"][-1] - steps["duration"][-1]
         if quiet > max(_STUCK * mean(steps["duration"]), 1.0):
             sentences.append(f"No step had ended for {seconds(quiet)}")
+    if silence > _SILENT:
+        sentences.append(
+            f"Nothing was heard from it in its last {seconds(silence)}, as when it is suspended "
+            "or a call into C holds the GIL"
+        )
     if facts.get("whereabouts"):
         sentences.append(f"It was last seen at {file_name(facts['whereabouts'])}")
     return " ".join(f"{sentence}." for sentence in sentences)

@@ -42,11 +42,12 @@ _ENVIRONMENT: dict[Any, Any] = {
     "not_measured": {str: str},
     "memory_limit": {"host": _COUNT, "host_source": str, "device": _COUNT},
     "memory_held": {str: {str: _COUNT}},
+    "read_ahead": {str: _COUNT},
     "padding": {str: {str: {str: _MEAN_COUNT}}},
     "monitor": {
         **dict.fromkeys(("state", "whereabouts"), str),
         **dict.fromkeys(("memory", "steps", "missing_steps"), _COUNT),
-        "seconds": _Number(0, MAX_SECONDS, whole=False),
+        **dict.fromkeys(("seconds", "silence"), _Number(0, MAX_SECONDS, whole=False)),
         "stepless_share": _Number(0, 1, whole=False),
         **dict.fromkeys(("damaged", "other_runs"), list),
     },

@@ -33,7 +33,7 @@ class Program:
     def __init__(self, opening: Opening, pipe: IO[bytes]) -> None:
         self._directory, self._process = Path(opening.directory), psutil.Process(opening.pid)
         self._inbox = Inbox()
-        self._received_at = time.monotonic()
+        self._received_at = self._seen_at = time.monotonic()
         self._is_listening = True
         self.memory: int | None = None  # when it was last seen alive
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
@@ -43,6 +43,11 @@ class Program:
     def is_ahead(self) -> bool:
         """Whether it has sent updates that are yet to be read."""
         return self._inbox.waiting > 0
+
+    @property
+    def silence(self) -> float:
+        """The seconds for which it has been seen alive since its last update."""
+        return max(self._seen_at - self._received_at, 0.0)
 
     def next_update(self, timeout: float | None) -> Update | None:
         """None after the timeout. Raises EOFError once the program has died."""
@@ -63,6 +68,7 @@ class Program:
         next_beat, readings = 0.0, [0, 0]
         with contextlib.suppress(psutil.Error):
             while is_running(self._process):
+                self._seen_at = time.monotonic()
                 readings = [readings[1], self._process.memory_info().rss]
                 self.memory = max(readings) or self.memory  # a dying process has freed some
                 if time.monotonic() >= next_beat:

@@ -115,6 +115,7 @@ class Writer:
         steps = self._window.sealed_steps + len(built.tail["steps"])
         facts = {
             "seconds": (latest.time - self._opening.start) / 1e9,
+            "silence": self._program.silence,
             "memory": self._program.memory,
             "whereabouts": latest.whereabouts,
             "is_complete": latest.is_last,
