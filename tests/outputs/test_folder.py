@@ -51,6 +51,12 @@ def test_a_folder_of_format_1_opens_whole():
     assert words(KEPT).startswith("The run ended abruptly after step 39")
 
 
+@pytest.mark.parametrize("name", ["running", "finished", "abrupt"])
+def test_a_file_of_the_users_does_not_pass_for_a_state(runs, name):
+    (runs / name).touch()
+    assert words(runs) == words(KEPT)
+
+
 def test_compare_takes_folders():
     run = timepatch.load(KEPT)
     assert str(timepatch.compare(KEPT, str(KEPT))) == str(timepatch.compare(run, run))

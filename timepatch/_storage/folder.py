@@ -189,9 +189,10 @@ def is_monitored(path: Path) -> bool:
 
 def _directories(path: Path) -> list[Path]:
     is_of_process = _DIRECTORY.fullmatch(path.name) and (path / IDENTITY).exists()
-    if not is_of_process and any((path / state).exists() for state in STATES):
+    numbered = list(_numbered(path.parent if is_of_process else path).values())
+    if not numbered and any((path / state).exists() for state in STATES):
         return [path]  # one that was renamed, or copied out
-    return list(_numbered(path.parent if is_of_process else path).values())
+    return numbered
 
 
 def latest_run(given: GivenPath) -> list[Rank]:
