@@ -1,6 +1,7 @@
 """Lightning, Transformers and fastai, with only some steps timed in detail."""
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -43,8 +44,13 @@ def assert_in_step(recorder, model, *inner):
     assert len(steps) == STEPS
     assert 5 < len(detailed) < 12
     assert {*calls["step"][calls["name"] == model]} == {*steps["step"]}
+    ran_in = np.searchsorted(steps["start"], calls["start"]) - 1
+    # A batch that the loop itself loads ahead is also timed if that happens in a detailed step.
+    # The second step is one until it gets its batch, which was loaded without detail.
+    is_ahead = (steps["detailed"].to_numpy(bool)[ran_in] | (ran_in == 1)) & calls["worker"].isna()
     for name in inner:
-        assert {*calls["step"][calls["name"] == name]} == detailed, name
+        named = calls["name"] == name
+        assert {*calls["step"][named]} == detailed | {*calls["step"][named & is_ahead]}, name
     assert "seen in detail" in " ".join(str(recorder.report()).split())
 
 

@@ -23,6 +23,7 @@ from timepatch._tables.arrays import (
     numbered,
     positions,
     sums,
+    total,
 )
 from timepatch._tables.schema import PUBLIC_LINES, Recording, conform
 
@@ -101,15 +102,22 @@ def slowest_line(loop: Loop, inside: str | None = None) -> LineCost | None:
     return next((one for one in line_costs(loop) if one.inside == inside and one.per_step), None)
 
 
-def line_times(loop: Loop, *, inclusive: bool = False) -> dict[LineCost, Floats]:
-    """The loop's own lines: seconds in each step. `inclusive` counts all that a line called."""
-    lines = _lines_of(loop)
+def line_times(
+    loop: Loop, inside: str | None = None, *, inclusive: bool = False
+) -> dict[LineCost, Floats]:
+    """The loop's own lines, or those of one of its timed calls: seconds in each step.
+
+    `inclusive` counts all that a line called.
+    """
+    lines, lengths = _lines_of(loop), loop.untimed
+    if inside is not None:
+        lengths = loop.of_calls(loop.self_time, loop.calls.in_loop & loop.calls.named(inside))
     times = lines.rows["total_time" if inclusive else "self_time"]
-    filling = lines.filling(loop.durations if inclusive else loop.untimed)
+    filling = lines.filling(loop.durations if inclusive else lengths)
     return {
         cost: filling.values(sums(lines.step[rows], times[rows], len(loop.steps)))
         for cost, rows in zip(lines.costs, lines.rows_of, strict=True)
-        if cost.inside is None and not cost.in_worker
+        if cost.inside == inside and not cost.in_worker
     }
 
 
@@ -184,6 +192,11 @@ class _Lines:
             weights[rows] = (self.filling(lengths).weights(of_steps) * self._detailed)[
                 self.step[rows]
             ]
+            # A few steps' lines must not come to more than their call, which all steps measure.
+            whole = total(lengths * of_steps)
+            estimate = total(self.rows["self_time"][rows] * weights[rows])
+            if inside[rows[0]] != NONE and estimate > whole:
+                weights[rows] *= whole / estimate
         return weights
 
     def _cost(self, rows: Integers, per_step: float) -> LineCost:

@@ -15,8 +15,8 @@ from timepatch._analysis.calibration import calibrated
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.device import DeviceWork
 from timepatch._analysis.loader_costs import moving_time, without_waits_for_threads
-from timepatch._analysis.recorded import RecordedLoop
-from timepatch._analysis.waits import WaitCauses, split_waits
+from timepatch._analysis.recorded import RecordedLoop, with_own_waits
+from timepatch._analysis.waits import WaitCauses, as_awaited, split_waits
 from timepatch._tables.arrays import NONE, Floats, Integers, Table, mean, ratio, sums, total
 from timepatch._tables.schema import CPU_COLUMNS
 
@@ -34,7 +34,7 @@ class Corrected:
 
 def without_overhead(loop: RecordedLoop, device: DeviceWork | None) -> Corrected:
     """A step also gets the work that it left queued, which a longer run would have waited for."""
-    corrected = _corrected(calibrated(loop), device)
+    corrected = _corrected(calibrated(with_own_waits(loop)), device)
     if device is None:
         return corrected
     return replace(
@@ -49,7 +49,8 @@ def _corrected(loop: RecordedLoop, device: DeviceWork | None) -> Corrected:
     batches = _with_cpu_times(loop.batches, "fetch_time")
     calls = without_waits_for_threads(Calls(loop.calls))
     moving = moving_time(loop.recording, loop.rank, loop.loader) if loop.workers else None
-    waits = split_waits(batches, loop.workers, _timed_in_waits(loop, calls), moving)
+    awaited = as_awaited(batches, loop.lead)
+    waits = split_waits(awaited, loop.workers, _timed_in_waits(loop, calls), moving)
     measured = steps["duration"] - sums(loop.step_of_batch, waits.startup, len(steps))
     # Our cost is an estimate, and must not leave a step shorter than the calls in it.
     timed = sums(loop.step_of_call, calls.table["self_time"] * calls.in_loop, len(steps))

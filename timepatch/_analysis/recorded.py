@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import condense, step_rows
 from timepatch._analysis.phases import evaluating
-from timepatch._tables.arrays import NONE, Integers, Table, groups, pick, positions, total
+from timepatch._tables.arrays import (
+    NONE,
+    Floats,
+    Integers,
+    Table,
+    groups,
+    inherited,
+    pick,
+    positions,
+    sums,
+    total,
+)
 from timepatch._tables.schema import Recording
 
 # A call that is this many times longer than any step is a span around many, such as an epoch.
@@ -44,6 +56,11 @@ class RecordedLoop:
     def settings(self) -> Mapping[str, Any]:
         return (self.environment.get("loaders") or {}).get(self.loader) or {}
 
+    @property
+    def lead(self) -> int:
+        """The batches by which a framework reads ahead of the loop."""
+        return int((self.environment.get("read_ahead") or {}).get(self.loader) or 0)
+
     @cached_property
     def workers(self) -> int:
         counts = self.epochs["workers"][~np.isnan(self.epochs["workers"])]
@@ -64,7 +81,7 @@ class RecordedLoop:
 def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoop]:
     """`prefer` chooses among zipped loaders."""
     condensed = condense(recording)
-    steps, calls = condensed.steps, condensed.calls
+    steps, calls = condensed.steps, _in_steps_of_waits(condensed.calls)
     batches, epochs = Table.of(recording.batches), Table.of(recording.epochs)
     all_steps = Table.of(recording.steps)
     is_thinned = len(steps) < len(all_steps)
@@ -128,6 +145,39 @@ def recorded_loops(recording: Recording, prefer: str | None) -> list[RecordedLoo
         )
         loops.append(loop)
     return loops
+
+
+def _in_steps_of_waits(table: Table) -> Table:
+    """A framework that reads ahead loads a batch inside an earlier step's wait, and delays that."""
+    calls, rows = Calls(table), np.arange(len(table))
+    is_wait = calls.outermost(calls.in_stage("wait")) & ~calls.in_worker & ~np.isnan(table["step"])
+    wait = inherited(np.where(is_wait, rows, NONE), calls.parent, NONE)
+    return table.replace(step=table["step"][np.where(wait == NONE, rows, wait)])
+
+
+def with_own_waits(loop: RecordedLoop) -> RecordedLoop:
+    """The same loop, in which each step's duration holds the wait for its own batch.
+
+    Steps are recorded by the clock, but a trainer that accumulates gradients may take all of an
+    update's batches in its first step.
+    """
+    steps, calls = loop.steps, Calls(loop.calls)
+    waits = np.flatnonzero(calls.outermost(calls.in_stage("wait")) & calls.in_loop)
+    ours = loop.calls["overhead_inside"][waits]
+    took = loop.calls["duration"][waits] + ours
+    middle, own = loop.calls["start"][waits] + took / 2, loop.step_of_call[waits]
+    by_clock = np.searchsorted(steps["start"], middle) - 1
+    ends = steps["start"] + steps["duration"]
+    early = (by_clock >= 0) & (by_clock < own) & (middle < ends[by_clock])
+    if not early.any():
+        return loop
+
+    def moved(column: str, times: Floats) -> Floats:
+        gained, lost = (sums(step[early], times[early], len(steps)) for step in (own, by_clock))
+        return np.maximum(steps[column] + gained - lost, 0.0)
+
+    steps = steps.replace(duration=moved("duration", took), overhead=moved("overhead", ours))
+    return replace(loop, steps=steps)
 
 
 def _within(calls: Table, longest_step: float) -> Table:

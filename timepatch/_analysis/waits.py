@@ -10,6 +10,7 @@ from timepatch._tables.arrays import Floats, Integers, Table, median, total
 
 # Workers drift apart by chance, so a batch blocks others only if it took this many medians.
 _SLOW_BATCH = 1.5
+_LOAD = ("worker", "fetch_start", "fetch_time", "cpu_time", "runqueue_time")
 
 # The fields of `WaitCauses` that a wait in the steady state divides into, as a report names them.
 CAUSES = {
@@ -39,6 +40,21 @@ class WaitCauses:
     def whole(self) -> Floats:
         for_workers = self.startup + self.starved + self.blocked + self.unknown
         return for_workers + self.transfer + self.unexplained + self.in_main
+
+
+def as_awaited(batches: Table, lead: int) -> Table:
+    """Each batch's wait, beside the loading of the batch that it was really for.
+
+    A framework that reads `lead` batches ahead hands one over only once it has that later one. An
+    epoch's first wait is for all of them, and keeps its own.
+    """
+    rows = np.arange(len(batches))
+    later = np.minimum(rows + lead, len(batches) - 1)
+    follows = batches["batch"][later] == batches["batch"] + lead
+    follows &= (batches["epoch"][later] == batches["epoch"]) & (batches["batch"] > 0)
+    return batches.replace(
+        **{name: batches[name][np.where(follows, later, rows)] for name in _LOAD}
+    )
 
 
 def split_waits(batches: Table, workers: int, timed: Floats, moving: float | None) -> WaitCauses:

@@ -209,12 +209,16 @@ class Iterators(Probe):
         return batch
 
     def _choose_detail(self, current: OpenPass, task: int) -> bool:
-        """A batch that this process loads ahead is detailed if the step that will get it is."""
+        """A batch that this process loads ahead is detailed if the step that will get it is.
+
+        So is one that it loads during a detailed step, whose lines would otherwise lack their call.
+        """
         budget = self.session.steps.budget
         if budget is None or current.plan is None or current.workers:
             return False
         with contained("switch detail on or off"):
-            self._timers.time_samples(budget.choose_batch(current.plan, task))
+            is_chosen = budget.choose_batch(current.plan, task)
+            self._timers.time_samples(is_chosen or self.session.steps.detailed)
         return True
 
     def _receive(self, original: Function, iterator: Any) -> Any:

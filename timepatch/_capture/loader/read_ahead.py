@@ -20,6 +20,7 @@ class Reader:
         self._waits = waits
         self._held: Delivered = collections.deque()
         self._source: OpenPass | None = None
+        self._is_first = True
 
     def fill(self, take: Callable[[], Any]) -> Any:
         """Run `take`, holding back every batch that it loads."""
@@ -36,7 +37,11 @@ class Reader:
     def next(self, take: Callable[[], Any]) -> Any:
         if self._waits.thread.ahead is not None:  # an outer reader speaks for the loop
             return take()
-        return self._waits.wait(self._source, self._held, self.fill, take)
+        batch = self._waits.wait(self._source, self._held, self.fill, take)
+        if self._is_first:
+            self._is_first = False
+            self._waits.leads |= collections.Counter(source.loader.name for source, _ in self._held)
+        return batch
 
     def discard(self, count: int) -> None:
         """The framework has thrown its oldest batches away."""

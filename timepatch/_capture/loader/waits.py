@@ -41,6 +41,11 @@ class Waits(Probe):
         self.thread = _Thread()
         self._latest: OpenPass | None = None
         self._last_use: Request | None = None
+        self.leads: dict[str, int] = {}  # by loader: the batches that a framework holds back
+
+    def describe(self, environment: dict[str, Any]) -> None:
+        if self.leads:
+            environment["read_ahead"] = self.leads.copy()
 
     def wait(
         self, current: OpenPass | None, delivered: Delivered, take: Function, *args: Any
