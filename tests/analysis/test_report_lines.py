@@ -242,3 +242,31 @@ def test_warm_up_is_not_blamed_on_the_line_that_waited_for_workers_to_start(
     lines = [asking, calling] if model_is_timed else [asking]
     found = codes(report_of(with_lines(recording, *lines)))["warm_up"]
     assert (found.name, found.location) == ("Net.0", location)
+
+
+def stall(step):
+    return 2.0 * (step % 8 == 4)
+
+
+def test_a_long_stall_is_not_blamed_on_the_line_that_runs_the_whole_loop():
+    recording = job(steps=48, calls={"validate": stall})
+    whole = {"line": 30, "total_time": lambda step: recording.steps["duration"][step]}
+    scheduled = {"line": 12, "total_time": stall}
+    lines = (line | {"file": "train.py", "self_time": 0.0} for line in (whole, scheduled))
+    assert (
+        codes(report_of(with_lines(recording, *lines)))["periodic_stall"].location == "train.py:12"
+    )
+
+
+def test_a_stall_in_loading_is_not_blamed_on_the_line_that_asks_for_a_batch():
+    recording = job(steps=48, batch_size=1, read=lambda index: MS + stall(index))
+    asking = {
+        "line": 10,
+        "self_time": 0.0,
+        "total_time": lambda step: recording.steps["wait"][step],
+    }
+    reading = {"line": 5, "inside": READ, "self_time": stall}
+    lines = (line | {"file": "train.py"} for line in (asking, reading))
+    assert (
+        codes(report_of(with_lines(recording, *lines)))["periodic_stall"].location == "train.py:5"
+    )

@@ -57,7 +57,7 @@ def find_excess(loop: Loop, slow: Flags, usual: Flags, *, with_waits: bool) -> E
     location = _event_at_fault(loop, slow, usual, most)
     # A line's time includes its waits, which must not make it look guilty if they are left out.
     waits = 0.0 if with_waits else max(total(of_call[calls.in_loop & ~among]), 0.0)
-    if location is None and (line := _line_at_fault(loop, slow, usual, most + waits)):
+    if location is None and (line := _line_at_fault(loop, name, slow, usual, most + waits)):
         location = line.location
     return Excess(name, is_spread, by_name[name] >= most, location)
 
@@ -80,14 +80,19 @@ def _event_at_fault(loop: Loop, slow: Flags, usual: Flags, most: float) -> str |
     return str(extra.idxmax()) if len(extra) and extra.max() >= most else None
 
 
-def _line_at_fault(loop: Loop, slow: Flags, usual: Flags, most: float) -> LineCost | None:
+def _line_at_fault(
+    loop: Loop, name: str, slow: Flags, usual: Flags, most: float
+) -> LineCost | None:
     """The line that spent the time itself, or else one that called what did."""
 
     def extra(times: Floats) -> float:
         return mean(times[slow]) - mean(times[usual])
 
-    own = {line: extra(times) for line, times in line_times(loop).items() if extra(times) >= most}
-    if own:
+    def spenders(inside: str | None) -> dict[LineCost, float]:
+        extras = {line: extra(times) for line, times in line_times(loop, inside).items()}
+        return {line: more for line, more in extras.items() if more >= most}
+
+    if own := spenders(None):
         return max(own, key=own.__getitem__)
     startup = loop.of_batches(loop.waits.startup)
     every = {
@@ -95,9 +100,18 @@ def _line_at_fault(loop: Loop, slow: Flags, usual: Flags, most: float) -> LineCo
         for line, times in line_times(loop, inclusive=True).items()
     }
     around = {line: mean(times[slow]) for line, times in every.items() if extra(times) >= most}
-    only_then = [line for line in around if mean(every[line][usual]) < _ONLY_THEN * around[line]]
-    if only_then:  # the outermost, which is the one on a schedule
+    whole_step = MOSTLY * mean(loop.durations[usual])  # as in `trainer.fit()`, which is no clue
+    only_then = [
+        line
+        for line in around
+        if mean(every[line][usual]) < min(_ONLY_THEN * around[line], whole_step)
+    ]
+    within = spenders(name)
+    is_loading = (loop.loading & loop.calls.named(name)).any()  # which every step asks for
+    if only_then and not (within and is_loading):  # the outermost is the one on a schedule
         return max(only_then, key=around.__getitem__)
+    if within:
+        return max(within, key=within.__getitem__)
     return min(around, key=around.__getitem__, default=None)
 
 
