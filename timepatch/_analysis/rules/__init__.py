@@ -9,7 +9,6 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from timepatch._analysis.rules import (
-    balance,
     compiling,
     cores,
     device,
@@ -17,8 +16,10 @@ from timepatch._analysis.rules import (
     drift,
     garbage,
     lines,
+    loader_pace,
     memory_growth,
     memory_spike,
+    model_pace,
     padding,
     ranks,
     restarts,
@@ -43,8 +44,8 @@ class AppliesTo(Enum):
 RULES: dict[FindingRule, AppliesTo] = {
     drift.sudden_slowdown: AppliesTo.MAIN_LOOP,
     ranks.rank_straggler: AppliesTo.MAIN_LOOP,
-    balance.loader_starved: AppliesTo.EVERY_LOOP,
-    balance.about_to_starve: AppliesTo.EVERY_LOOP,
+    loader_pace.loader_starved: AppliesTo.EVERY_LOOP,
+    loader_pace.about_to_starve: AppliesTo.EVERY_LOOP,
     samples.slow_sample: AppliesTo.EVERY_LOOP,
     workers.slow_startup: AppliesTo.EVERY_LOOP,
     workers.slow_transfer: AppliesTo.EVERY_LOOP,
@@ -52,8 +53,8 @@ RULES: dict[FindingRule, AppliesTo] = {
     device.accelerator_unused: AppliesTo.MAIN_LOOP,
     device_pace.launch_bound: AppliesTo.MAIN_LOOP,
     device_pace.untimed_on_device: AppliesTo.MAIN_LOOP,
-    balance.compute_bound: AppliesTo.MAIN_LOOP,
-    balance.both_bound: AppliesTo.MAIN_LOOP,
+    model_pace.compute_bound: AppliesTo.MAIN_LOOP,
+    model_pace.both_bound: AppliesTo.MAIN_LOOP,
     cores.oversubscribed: AppliesTo.MAIN_LOOP,
     stalls.periodic_stall: AppliesTo.MAIN_LOOP,
     device.sync_point: AppliesTo.MAIN_LOOP,
