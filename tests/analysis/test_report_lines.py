@@ -260,11 +260,7 @@ def test_a_long_stall_is_not_blamed_on_the_line_that_runs_the_whole_loop():
 
 def test_a_stall_in_loading_is_not_blamed_on_the_line_that_asks_for_a_batch():
     recording = job(steps=48, batch_size=1, read=lambda index: MS + stall(index))
-    asking = {
-        "line": 10,
-        "self_time": 0.0,
-        "total_time": lambda step: recording.steps["wait"][step],
-    }
+    asking = {"line": 10, "self_time": 0.0, "total_time": lambda step: MS + stall(step)}
     reading = {"line": 5, "inside": READ, "self_time": stall}
     lines = (line | {"file": "train.py"} for line in (asking, reading))
     assert (
