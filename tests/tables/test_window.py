@@ -85,7 +85,7 @@ def written_and_whole(job, path, chance):
     updates[-1] = updates[-1]._replace(is_last=True, end_usage=last.end_usage)
     directory = folder.claim(path, 1000, launch)
     program = SimpleNamespace(
-        next_update=lambda timeout: updates.pop(0), memory=None, is_ahead=False
+        next_update=lambda timeout: updates.pop(0), memory=None, is_ahead=False, silence=0.0
     )
     Writer(Opening(str(directory), 1000, 1, last.pid, last.start), program, lambda _: None).run()
     return timepatch.load(path)._recording(), build(last._replace(blocks=blocks))
