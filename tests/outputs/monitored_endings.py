@@ -83,8 +83,11 @@ def lost_while_hung(folder):
 
 
 def killed_while_holding_the_gil(folder):
-    run, libc = timepatch.monitor(folder, every=1000), ctypes.PyDLL(None)
-    train(then=lambda: (wait_until_sent(run), libc.sleep(8), libc.kill(os.getpid(), 9)))
+    run = timepatch.monitor(folder, every=1000)
+    wait_until(lambda: "writer" in latest_run(folder)[0].identity)  # it is what times the silence
+    # One call, which never returns: between two, the feeder could take the GIL and send word.
+    system, command = ctypes.PyDLL(None).system, f"sleep 8; kill -9 {os.getpid()}".encode()
+    train(then=lambda: (wait_until_sent(run), system(command)))
 
 
 def raised(folder):
