@@ -1,8 +1,10 @@
 """A run that is written a part at a time, from a window on its rows, equals one built whole."""
 
+import gc
 import itertools
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import jobs_in_parts
 import pandas as pd
@@ -11,6 +13,7 @@ import torch
 from simulated_device import Kernel, to_device
 
 import timepatch
+from timepatch._capture.runtime import garbage
 from timepatch._profile import profile_targets
 from timepatch._recording import rows
 from timepatch._recording.feed import Description, Opening, Update
@@ -70,6 +73,24 @@ def batches_read_ahead_under_a_budget(pause):
     return run
 
 
+def collate_and_collect(samples):
+    gc.collect(0)
+    return torch.stack(samples)
+
+
+def collections_in_batches_that_lie_ready(pause):
+    model = jobs_in_parts.Net()
+    loader = torch.utils.data.DataLoader(
+        jobs_in_parts.Samples(), num_workers=1, prefetch_factor=8, collate_fn=collate_and_collect
+    )
+    with mock.patch.object(garbage, "NOTICEABLE", 0), timepatch.profile() as run:
+        for x in loader:
+            model(x).sum().backward()
+            pause(run)
+    assert (run._recording().events["kind"] == "gc").sum() == len(loader)
+    return run
+
+
 def written_and_whole(job, path, chance):
     """The job's rows go to a writer in updates that were cut at arbitrary moments."""
     snapshots = []
@@ -104,6 +125,7 @@ def in_order(table, columns):
         jobs_in_parts.a_stream_in_a_worker,
         no_loader_but_for_evaluation,
         evaluation_while_batches_lie_ready,
+        collections_in_batches_that_lie_ready,
     ],
 )
 def test_a_run_written_in_parts_equals_one_build(job, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import pandas as pd
 
 from timepatch._recording.feed import Description, Update, lasting
 from timepatch._recording.journal import joined_by_sender
-from timepatch._recording.rows import DEVICE_TIME, Block, Fetch, Snapshot
+from timepatch._recording.rows import DEVICE_TIME, Block, Event, Fetch, Snapshot
 from timepatch._recording.stages import COMPUTE_STAGES
 from timepatch._tables.arrays import NONE, Flags, Table, pick
 from timepatch._tables.build import Builder
@@ -105,6 +105,7 @@ class Window:
         until = now if seal_all else ends[count - 1]
         self.sealed_steps += count
         goes = {name: self._is_settled(name, t, until, recording) for name, t in new.items()}
+        goes["events"] &= ~_awaits_a_step(new["events"], new["batches"][~goes["batches"]])
         sealed = {name: table[goes[name]] for name, table in new.items()}
         tail = {name: table[~goes[name]] for name, table in new.items()}
 
@@ -118,7 +119,8 @@ class Window:
         self._ids = dict(zip(keys["calls"][0][is_linked].tolist(), ids[is_linked], strict=True))
         self._remember(sealed)
         overlap = max(first + count - _OVERLAP, 0)
-        awaited = set(tail["batches"]["fetch_start"].dropna())
+        in_workers = tail["events"].dropna(subset="worker")
+        awaited = {*tail["batches"]["fetch_start"].dropna(), *in_workers["start"]}
         self._forget(np.inf if seal_all else steps["start"][overlap], awaited)
         return Built(sealed | {"epochs": recording.epochs}, tail | whole, environment)
 
@@ -163,8 +165,10 @@ class Window:
     def _is_new(self, name: str, table: pd.DataFrame, keys: Any, first_step: int) -> Flags:
         rows = Table.of(table)
         is_new: Flags = rows["step"] >= first_step
-        stepless = np.flatnonzero(np.isnan(rows["step"]))
-        is_new[stepless] = ~np.isin(keys[:, stepless], self._sealed_keys.get(name, ())).any(axis=0)
+        is_new |= np.isnan(rows["step"])
+        # An event may have been sealed before word came of the fetch that gives it a step.
+        unsure = np.flatnonzero(np.isnan(rows["step"]) | (name == "events"))
+        is_new[unsure] &= ~np.isin(keys[:, unsure], self._sealed_keys.get(name, ())).any(axis=0)
         if name == "calls":  # at the window's start, a call may look different for lack of rows
             is_loose = np.isnan(rows["step"]) & np.isnan(rows["consumed"])
             is_early = rows["start"] + rows["duration"] <= self._whole_from
@@ -234,7 +238,7 @@ class Window:
         return recording.environment | {"not_measured": {n: r for n, r in reasons if n not in seen}}
 
     def _forget(self, before: float, awaited: set[float]) -> None:
-        """A block that had ended by then stays only if it has a fetch with an `awaited` start."""
+        """A block that had ended by then stays only for a fetch or event of `awaited` start."""
 
         def stays(entry: tuple[float, Block]) -> bool:
             time, block = entry
@@ -242,8 +246,8 @@ class Window:
                 return True
             if not awaited:
                 return False
-            fetches = (note for note in block.noted() if type(note) is Fetch)
-            return any(self._seconds(fetch.start) in awaited for fetch in fetches)
+            starts = (note.start for note in block.noted() if isinstance(note, Fetch | Event))
+            return any(self._seconds(start) in awaited for start in starts)
 
         senders: dict[tuple[int, int], list[tuple[float, Block]]] = {}
         for entry in self._blocks:
@@ -276,6 +280,18 @@ def _size_of(block: Block) -> int:
 def _in_pass(table: pd.DataFrame, loader: str, epoch: int) -> Flags:
     chosen = (table["loader"] == loader) & (table["epoch"] == epoch)
     return chosen.to_numpy(bool, na_value=False)
+
+
+def _awaits_a_step(events: pd.DataFrame, unsealed_batches: pd.DataFrame) -> Flags:
+    """A worker's event counts toward the step that gets its batch, which may not be used yet."""
+    rows, batches = Table.of(events), Table.of(unsealed_batches)
+    middles = rows["start"] + rows["duration"] / 2
+    awaits = np.zeros(len(rows), bool)
+    for row in np.flatnonzero(np.isnan(rows["step"]) & ~np.isnan(rows["worker"])):
+        since = middles[row] - batches["fetch_start"]
+        is_during = (since > -_EXACT) & (since < batches["fetch_time"] + _EXACT)
+        awaits[row] = np.any(is_during & (batches["worker"] == rows["worker"][row]))
+    return awaits
 
 
 def _keys(name: str, table: pd.DataFrame) -> Any:
