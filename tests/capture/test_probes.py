@@ -1,6 +1,7 @@
 """The probe interface, and promises that hold for all probes together."""
 
 import functools
+import gc
 import json
 import multiprocessing
 import pickle
@@ -151,8 +152,16 @@ RECURSIONS = {
 }
 
 
+@pytest.fixture
+def set_gc_threshold():
+    before = gc.get_threshold()
+    yield gc.set_threshold
+    gc.set_threshold(*before)
+
+
 @pytest.mark.parametrize("kind", RECURSIONS)
-def test_recursion_goes_as_deep_as_untimed(kind):
+def test_recursion_goes_as_deep_as_untimed(kind, set_gc_threshold):
+    set_gc_threshold(0)  # a chance collection at the limit has no room for its callbacks
     tree, (timer, recurse), limit = Tree(), RECURSIONS[kind], sys.getrecursionlimit()
 
     def reaches(depth):
@@ -167,6 +176,23 @@ def test_recursion_goes_as_deep_as_untimed(kind):
         assert reaches(deepest - 10)
         assert not reaches(100 * limit)
         assert sys.getrecursionlimit() == limit
+
+
+def test_collections_at_the_recursion_limit_do_not_end_it_sooner(set_gc_threshold, monkeypatch):
+    ignored = []
+    monkeypatch.setattr(sys, "unraisablehook", ignored.append)
+
+    def deepest(kept):
+        try:
+            return deepest([kept, [[]]]) + 1
+        except RecursionError:
+            return 0
+
+    set_gc_threshold(1, 10**6)
+    untimed = deepest(None)
+    with profile():
+        assert deepest(None) == untimed
+    assert {each.exc_type for each in ignored} <= {RecursionError}
 
 
 def calls_seen_by(mode, method):
