@@ -186,7 +186,8 @@ def test_a_run_finds_all_of_a_data_set_also_after_writing_in_it(system, top):
 
 def test_a_run_can_use_its_tools_but_harm_no_other_program(system, top):
     Path("train.py").write_text(
-        "import contextlib, ctypes, os, sys\n"
+        "import contextlib, ctypes, os, signal, sys\n"
+        "assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL\n"
         "os.system('git rev-parse --is-inside-work-tree; git add history.csv; git ls-files')\n"
         "os.system('echo echo ran > tool; chmod +x tool; ./tool')\n"
         "assert ctypes.CDLL(None).shmget(int(sys.argv[1]), 4096, 0o1600) >= 0\n"
@@ -323,6 +324,28 @@ def test_stopping_the_command_stops_the_script_and_leaves_nothing(top, shared, p
     while any(map(is_running, family)):
         time.sleep(0.05)
     assert state_of(top, shared) == before
+
+
+STOPPED_AT_ITS_FORK = """
+import os, pathlib, signal, time
+from timepatch._cli.tune import keeper
+from timepatch._isolation.base import Isolation
+
+class Telling(Isolation):
+    def confine(self):
+        time.sleep(1000)
+
+    def clean_up(self):
+        print("cleared up")
+
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))
+keeper._keep(None, Telling(pathlib.Path()), os.getppid(), 0)
+"""
+
+
+def test_the_keeper_clears_up_though_it_is_stopped_just_as_it_forks():
+    done = subprocess.run([sys.executable, "-c", STOPPED_AT_ITS_FORK], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"cleared up\n"), done.stderr
 
 
 WITHOUT_LANDLOCK = """

@@ -40,17 +40,19 @@ def main() -> None:
 
 def _keep(script: Script, isolation: Isolation, command: int, pipe: int) -> None:
     stops: list[int] = []
+    # From here on there is something to clear up, so SIGTERM must not end this process at once.
+    usual = signal.signal(signal.SIGTERM, lambda number, frame: stops.append(number))
     linux.adopt_orphans()
     isolation.prepare()
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGTERM, usual)
             linux.die_with_parent()
             isolation.confine()
             launcher.launch(script, isolation, pipe)
         finally:
             traceback.print_exc()
             os._exit(1)
-    signal.signal(signal.SIGTERM, lambda number, frame: stops.append(number))
     try:
         while not stops and os.getppid() == command and not os.waitpid(child, os.WNOHANG)[0]:
             isolation.serve(_LOOK_EVERY)
