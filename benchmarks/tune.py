@@ -3,6 +3,9 @@
 Each job is searched exhaustively over a grid of settings, and then tuned. The grid and the rerun
 share no code with `tune`: they build the job from the settings, as pasting its lines would, and
 time whole epochs. Neither has compiling, for time, or fewer bits, which may not be chosen.
+
+`tune()` hands persistent workers over only on a condition, which these jobs meet. So each has two
+sets of figures: for a user who pastes only what is chosen, and for one who takes that offer too.
 """
 
 import itertools
@@ -121,21 +124,30 @@ def _jobs():
     }
 
 
-def pasted(trials):
-    """The settings that its chosen changes spell."""
-    settings = {}
-    for change in trials.to_dataframe().query("chosen")["change"]:
-        if threads := re.fullmatch(r"torch.set_num_threads\((\d+)\)", change):
-            settings["threads"] = int(threads[1])
-        elif change in ("fused=True", "foreach=True"):
-            settings["optimizer"] = change.removesuffix("=True")
-        elif setting := re.fullmatch(
-            r"(num_workers|prefetch_factor|persistent_workers)=(\w+)", change
-        ):
-            settings[setting[1]] = setting[2] == "True" or int(setting[2])
-        else:  # the rerun goes without it, and so shows if the claim rested on it
-            print(f"not pasted: {change}")
+def pasted(lines):
+    """The settings that these printed lines spell.
+
+    The rerun goes without any other line, and so shows if the claim rested on it.
+    """
+    of_loader = re.findall(r"(num_workers|prefetch_factor|persistent_workers)=(\w+)", lines)
+    settings = {name: value == "True" or int(value) for name, value in of_loader}
+    if threads := re.search(r"torch.set_num_threads\((\d+)\)", lines):
+        settings["threads"] = int(threads[1])
+    if kernel := re.search(r"\(\.\.\., (fused|foreach)=True", lines):
+        settings["optimizer"] = kernel[1]
     return settings
+
+
+def advice(trials):
+    """The claim and settings of what is chosen, and then those of the best that is offered."""
+    chosen = offered = trials.speedup, {}
+    paragraphs = [" ".join(one.split()) for one in str(trials).split("\n\n")]
+    for text, lines in itertools.pairwise(paragraphs):
+        if text.endswith("Paste:"):
+            chosen = offered = trials.speedup, pasted(lines)
+        elif text.startswith("With persistent workers"):
+            offered = float(re.search(r"([\d.]+)x faster", text)[1]), pasted(lines)
+    return {"chosen": chosen, "on condition": offered}
 
 
 def judge(name, job):
@@ -149,18 +161,20 @@ def judge(name, job):
     print(trials)
     del model, loader, optimizer
     # The grid's fastest were also its luckiest, so they are timed again beside the others.
-    unchanged, tuned = job.whole({}), job.whole(pasted(trials))
+    unchanged, advised = job.whole({}), advice(trials)
+    tuned = [job.whole(changed) for _, changed in advised.values()]
     # Settings that are the same are timed once, or noise would pass for a difference.
-    settings = {str(one): one for one in (unchanged, tuned, *map(job.whole, ranked[:_FINALISTS]))}
+    settings = {str(one): one for one in (unchanged, *tuned, *map(job.whole, ranked[:_FINALISTS]))}
     contenders = {key: lambda one=one: job.step_time(one, 0.5) for key, one in settings.items()}
     times = runs.take_turns(contenders, _RERUNS)
     gains = {key: runs.ratio(times, str(unchanged), key)[0] for key in times}
     print(gains)
-    rerun, best = gains[str(tuned)], max(gains.values())
-    runs.show(f"{name}: claimed", (trials.speedup, "x"))
-    runs.show("  over its rerun, " + name, (trials.speedup / rerun, "x"), most=1.1, least=0.9)
-    runs.show("  rerun over the best, " + name, (rerun / best, "x"), most=1, least=0.9)
-    return rerun, took
+    reruns, best = [gains[str(one)] for one in tuned], max(gains.values())
+    for (how, (claim, _)), rerun in zip(advised.items(), reruns, strict=True):
+        runs.show(f"{name}, {how}: claimed", (claim, "x"))
+        runs.show(f"{name}, {how}: over rerun", (claim / rerun, "x"), most=1.1, least=0.9)
+        runs.show(f"{name}, {how}: of the best", (rerun / best, "x"), most=1, least=0.9)
+    return min(reruns), took
 
 
 def fixes():

@@ -193,9 +193,10 @@ def test_what_the_steps_tell_the_dataset_does_not_reach_workers():
     assert "workers never see Items.progress change" in objection(data, step=step)
 
 
-def test_persistent_workers_cannot_be_shown_safe_without_the_loop_over_epochs():
-    found = objection(Items(lambda d, i: i), Workers(1), PERSISTENT)
-    assert "the loop over epochs could not be followed" in found
+def test_persistent_workers_are_compared_as_far_as_they_can_be_without_the_loop_over_epochs():
+    assert objection(Items(lambda d, i: i + random.random()), Workers(1), PERSISTENT) is None
+    data = Items(lambda d, i: d.rng.random(), rng=random.Random())
+    assert "each worker repeats the same random" in objection(data, Workers(2), PERSISTENT)
 
 
 class Stream(IterableDataset):

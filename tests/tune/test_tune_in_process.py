@@ -25,7 +25,7 @@ from unhurried import Unhurried
 import timepatch
 from timepatch._time_batch.state import preserved
 from timepatch._tune import changes, in_process, internals, offers, search, trials
-from timepatch._tune.bench import Bench
+from timepatch._tune.bench import UNSEEN_LOOP, Bench
 from timepatch._tune.changes import OptimizerKernel, Workers
 from timepatch._tune.job_facts import Facts, LoaderInfo
 from timepatch._tune.pace import Pace
@@ -117,7 +117,8 @@ def test_every_change_is_judged_and_taken_back(everything):
             assert bench.facts.models == ("model",)
             assert tried(bench, *quiet) == ("identical", "")
             assert tried(bench, Workers(2), *of_workers) == ("identical", "")
-            assert tried(bench, Workers(1), changes.PersistentWorkers()).level is None
+            persistent = tried(bench, Workers(1), changes.PersistentWorkers())
+            assert persistent == (None, f"held back: {UNSEEN_LOOP}")
             assert (
                 tried(bench, FUSED, changes.ChannelsLast(), changes.Threads(2)).level == "rounding"
             )

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import made_up
@@ -15,7 +16,7 @@ from timepatch._tune.job_facts import Facts, LoaderInfo
 from timepatch._tune.plan import Fingerprint, Measurement, cut_short_after
 from timepatch._tune.search import Search
 
-FUSED, BFLOAT16 = OptimizerKernel("fused"), Autocast("cpu")
+FUSED, BFLOAT16, PERSISTENT = OptimizerKernel("fused"), Autocast("cpu"), changes.PersistentWorkers()
 
 
 class MadeUpJob:
@@ -150,6 +151,90 @@ def test_no_lack_of_time_lets_unchecked_workers_be_chosen(seconds):
     trials = SharingAFile(load=0.02).tuned(seconds)
     assert "num_workers" not in str(chosen(trials))
     assert "Nothing helped" not in str(trials)
+
+
+class ShortEpochs(MadeUpJob):
+    """Starting a worker for each epoch adds 4 ms to a step. The loop over epochs is not seen."""
+
+    is_isolated = False
+
+    def starting(self, config):
+        workers = next((one.count for one in config if isinstance(one, Workers)), self.workers)
+        return 0.0 if PERSISTENT in config else 0.004 * workers
+
+    def times(self, config):
+        step, compute = super().times(config)
+        return step + self.starting(config), compute
+
+    def run(self, plan):
+        starting = self.starting(plan.changes) / self.times(plan.changes)[0]
+        return replace(super().run(plan), starting=starting)
+
+
+def on_condition(trials):
+    """The claim, and the lines."""
+    offer = r"With persistent workers it is ([\d.]+)x.*Only if your loop.*?:\n\n(.*?)(\n\n|$)"
+    found = re.search(offer.replace(" ", r"\s"), str(trials), re.DOTALL)
+    return found and (float(found[1]), found[2])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_persistent_workers_are_handed_over_with_their_condition_and_never_chosen(seed):
+    trials = ShortEpochs({FUSED: 0.5}, load=0.075, seed=seed).tuned()
+    assert chosen(trials) == {"num_workers=4"}
+    assert trials.speedup == pytest.approx(95 / 36, rel=0.05)
+    assert "persistent_workers" not in str(trials).partition("Paste:")[2].split("\n\n")[1]
+    assert "could not be followed" in row(trials, PERSISTENT)["note"]
+    claim, lines = on_condition(trials)
+    assert claim == pytest.approx(95 / 10, rel=0.05)
+    assert "num_workers=8, persistent_workers=True" in lines
+    assert "fused=True" in lines
+
+
+@pytest.mark.parametrize(("workers", "load"), [(0, 0.003), (1, 0.015)])
+def test_workers_that_pay_only_if_they_persist_are_found(workers, load):
+    trials = ShortEpochs(load=load, workers=workers, noise=0.005).tuned()
+    assert (chosen(trials), trials.speedup) == (set(), 1)
+    assert "Nothing helped" not in str(trials)
+    assert on_condition(trials)[0] == pytest.approx(1.2, abs=0.1)
+
+
+def test_persistent_workers_are_chosen_where_the_loop_is_followed():
+    job = ShortEpochs(load=0.075)
+    job.is_isolated = True
+    trials = job.tuned()
+    assert (chosen(trials), on_condition(trials)) == ({"num_workers=4", str(PERSISTENT)}, None)
+
+
+def test_a_script_of_one_epoch_gets_the_condition_too():
+    class OneEpoch(ShortEpochs):
+        is_isolated = True
+
+        def run(self, plan):
+            ends_early = plan.reading and plan.reading.ends_passes
+            return Measurement() if ends_early else super().run(plan)
+
+    trials = OneEpoch(load=0.075).tuned()
+    assert chosen(trials) == {"num_workers=4"}
+    assert str(PERSISTENT) in on_condition(trials)[1]
+
+
+def test_persistent_workers_are_not_handed_over_where_more_than_the_loop_is_in_the_way():
+    class Damaged(ShortEpochs):
+        def reading(self, config):
+            return replace(super().reading(config), shares_a_file=PERSISTENT in config)
+
+    trials = Damaged(load=0.075).tuned()
+    assert (chosen(trials), on_condition(trials)) == ({"num_workers=4"}, None)
+    assert "open the file in each worker" in row(trials, PERSISTENT)["note"]
+    assert on_condition(ShortEpochs(load=0.075).tuned(allow="identical")) is None
+
+
+@pytest.mark.parametrize("seconds", [2, 5, 8, 12, 20])
+def test_no_lack_of_time_lets_persistent_workers_be_chosen_unconditionally(seconds):
+    job = ShortEpochs(load=0.075)
+    assert str(PERSISTENT) not in chosen(job.tuned(seconds))
+    assert job.now <= seconds
 
 
 def test_a_search_that_ran_out_of_time_says_so_and_lists_the_rest():

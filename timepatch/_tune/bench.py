@@ -33,13 +33,22 @@ _CACHED = 0.6  # the share of compiling that torch's cache on disk saves
 _USUAL_RUNS = 40  # in a search
 _MARGIN = 1.2  # times what a run took before, which must be left for it to begin
 
+UNSEEN_LOOP = (
+    "persistent workers keep their first copy of the dataset and their first seed, and the loop "
+    "over epochs could not be followed"
+)
+
 
 class OutOfTime(Exception):
     """The run that was asked for would not fit."""
 
 
 class Bench:
-    """Runs the job. It keeps back enough time to measure `best` again at the end."""
+    """Runs the job. It keeps back enough time to measure `best` again at the end.
+
+    `conditional` is faster still, but has persistent workers that only the user can vouch for.
+    Such workers are objected to, except while the search `trusts_the_loop` to find it.
+    """
 
     def __init__(
         self, job: Job, seconds: float, show: Callable[[str], None], clock: Callable[[], float]
@@ -53,7 +62,8 @@ class Bench:
         self._runs, self._after_survey = 0, seconds
         self._data: DataCheck | None = None
         self.facts = Facts()
-        self.best = UNCHANGED
+        self.best = self.conditional = UNCHANGED
+        self.trusts_the_loop = False
         self.samples = Samples()
         self.first: dict[Config, Measurement] = {}  # the first run of each, in order
         self.failures: dict[Config, str] = {}
@@ -66,12 +76,14 @@ class Bench:
         """What is left for searching."""
         if len(self.first) < 2:  # one trial's row is worth more than time for no claim
             return self.left()
-        reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if self.best else 3)
+        has_a_gain = self.best or self.conditional
+        reserved = _RESERVED_ROUNDS * self.round_cost(self.best) / (1 if has_a_gain else 3)
         return self.left() - min(reserved, _MOST_RESERVED * self._after_survey)
 
-    def round_cost(self, config: Config) -> float:
-        longer = 2 * (_LAST_WINDOW - 1) * self._window
-        return self._costs.get(UNCHANGED, 0.0) + self._costs.get(config, 0.0) + longer
+    def round_cost(self, best: Config) -> float:
+        """Of one round of the last measurement."""
+        runs = [UNCHANGED, best, self.conditional] if self.conditional else [UNCHANGED, best]
+        return sum(self._costs.get(one, 0.0) + (_LAST_WINDOW - 1) * self._window for one in runs)
 
     def needs(self) -> float:
         """Roughly the seconds of a search that is not hurried."""
@@ -172,10 +184,13 @@ class Bench:
 
     def objection(self, config: Config) -> str | None:
         """What is known to be wrong with its samples, or why they could not be shown right."""
-        found = (
-            self._data and self.is_data_checked(config) and self._data.objections[copying(config)]
-        )
-        return found.note if found else None
+        data = self._data
+        if data and data.is_settled(config) and (found := data.objections[copying(config)]):
+            return found.note
+        return UNSEEN_LOOP if self.rests_on_the_loop(config) and not self.trusts_the_loop else None
+
+    def rests_on_the_loop(self, config: Config) -> bool:
+        return self._data is not None and self._data.rests_on_the_loop(config)
 
     def _read(self, changes: Config, reading: ReadingPlan) -> Measurement:
         usual = self._costs.get(UNCHANGED, 0.0)

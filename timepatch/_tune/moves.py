@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from timepatch._tune.bench import Bench
+from timepatch._tune.bench import UNSEEN_LOOP, Bench
 from timepatch._tune.changes import (
     PRECISION,
     Change,
@@ -102,9 +102,9 @@ class Moves:
         return promise * max((1 - now.waiting) / max(1 - unchanged.waiting, WORTH_A_TRIAL), 1.0)
 
     def may_help(self, change: Change) -> bool:
-        """Compiling is no move: it takes so long that it has a stage of its own."""
+        """Compiling has a stage of its own, and so has what only the user can vouch for."""
         bench, alone = self._bench, frozenset([change])
-        if change == Compile() or alone in bench.failures:
+        if change == Compile() or alone in bench.failures or bench.objection(alone) == UNSEEN_LOOP:
             return False
         if alone not in bench.first:
             return Results(change.at_best).is_within(self._allow)

@@ -3,6 +3,9 @@
 Each promising change is first tried alone. From the best, the search climbs by one change at a
 time, or by several that may only pay together. What was chosen for looking fastest looks faster
 than it is, so nothing is claimed but from a last measurement that chose nothing.
+
+Persistent workers are never chosen where the job's loop over epochs can't be followed. A second
+climb finds the best set with them, which the user is given together with its condition.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from timepatch._arguments import real_number
 from timepatch._timings import Timings
 from timepatch._tune import changes
 from timepatch._tune.bench import Bench, OutOfTime
-from timepatch._tune.changes import LEVELS, Compile, Workers
+from timepatch._tune.changes import LEVELS, Compile, PersistentWorkers, Workers
 from timepatch._tune.moves import SLIGHT, Moves
 from timepatch._tune.offers import WORTH_A_TRIAL, offers
 from timepatch._tune.plan import UNCHANGED, Config, Job
@@ -72,6 +75,7 @@ class Search:
                 self._singles,
                 self._climb,
                 self._prune,
+                self._climb_on_condition,
                 self._beyond_what_is_allowed,
                 self._compile,
                 self._look_again,
@@ -82,14 +86,16 @@ class Search:
                     stage()
         except KeyboardInterrupt:
             interrupted = True
-        claim = self._claim()
+        claim = self._claim(bench.best)
+        holds = claim is not None and _holds(claim)
         return summarise(
             bench,
             self._baseline,
             allow=self._allow,
             last=self._last,
             claim=claim,
-            holds=claim is not None and _holds(claim),
+            holds=holds,
+            conditional=self._conditional_claim(chosen=bench.best if holds else UNCHANGED),
             untried=self._moves.left_out(),
             remarks=self._remarks,
             interrupted=interrupted,
@@ -142,7 +148,8 @@ class Search:
         kept = to_compile if to_compile >= _TO_COMPILE else 0.0
         while moves := [one for one in self._moves if (one[1], bench.best) not in self._compared]:
             promise, config = max(moves, key=lambda move: move[0])
-            if not is_last and promise < (SLIGHT if bench.spare() < kept else _FAINT):
+            has_better_to_do = bench.spare() < kept or self._worth_persisting()
+            if not is_last and promise < (SLIGHT if has_better_to_do else _FAINT):
                 return
             self._compared.add((config, bench.best))
             if self._beats(config, bench.best, is_patient=is_last):
@@ -151,6 +158,48 @@ class Search:
                     self._prune()
             else:
                 self._moves.setbacks.update(config - bench.best)
+
+    def _climb_on_condition(self) -> None:
+        """Workers that start only once cost less, so it may pay to have more of them."""
+        bench, safe = self._bench, self._bench.best
+        if not (starting := self._worth_persisting()):
+            return
+        likeliest = max(starting, key=lambda one: bench.gain(one) / (1 - starting[one]))
+        start = self._on_top_of_the_best(likeliest | {PersistentWorkers()})
+        self._moves.offers[PersistentWorkers()] = starting[likeliest]
+        for change in self._moves.offers:
+            if change.of_loader:  # it may have lost by the cost of starting
+                del self._moves.setbacks[change]
+        try:
+            bench.trusts_the_loop = True
+            if self._beats(start, safe, is_patient=True):
+                bench.best = bench.conditional = start  # so that time is kept back for two sets
+                self._climb()
+                self._prune()
+        finally:
+            bench.trusts_the_loop = False
+            if bench.rests_on_the_loop(bench.best):
+                bench.best, bench.conditional = safe, bench.best
+            else:
+                bench.conditional = UNCHANGED
+
+    def _worth_persisting(self) -> dict[Config, float]:
+        """Sets whose workers could persist only on condition, with the share of their starts."""
+        bench, persist = self._bench, PersistentWorkers()
+        if persist not in self._moves.offers or not Results(persist.at_best).is_within(self._allow):
+            return {}
+        return {
+            config: found.starting
+            for config, found in bench.first.items()
+            if found.starting > SLIGHT and self._moves.workers(config)
+            if config not in bench.failures and bench.may_choose(config, self._allow)
+            if bench.rests_on_the_loop(config | {persist})
+        }
+
+    def _on_top_of_the_best(self, config: Config) -> Config:
+        """It keeps its own settings of the loader."""
+        others = frozenset(change for change in self._bench.best if not change.of_loader)
+        return self._moves.with_changes(others, *config)
 
     def _look_again(self) -> None:
         """With time to spare, one unlucky run should not have ruled a change out."""
@@ -211,16 +260,20 @@ class Search:
 
     def _measure_again(self) -> None:
         bench = self._bench
-        pair = [UNCHANGED, bench.best]
-        for done in range(_LAST_ROUNDS if bench.best else 0):
-            claim = self._claim()
-            is_clear = claim is not None and claim.high / claim.low < _NARROW
+        if bench.conditional:  # the best may have gained more changes since
+            bench.conditional = self._on_top_of_the_best(bench.conditional)
+        finalists = [config for config in (bench.best, bench.conditional) if config]
+        turns = [UNCHANGED, *finalists]
+        for done in range(_LAST_ROUNDS if finalists else 0):
+            claims = map(self._claim, finalists)
+            is_clear = all(one is not None and one.high / one.low < _NARROW for one in claims)
             if (is_clear and done >= _ENOUGH_ROUNDS) or bench.left() < bench.round_cost(bench.best):
                 return
-            for config, other in (pair, pair[::-1]):
-                if not bench.measure(config, other, last=self._last):
-                    return
-            pair.reverse()
+            for config in turns:
+                bench.measure(config, UNCHANGED if config else finalists[0], last=self._last)
+            if all(config in bench.failures for config in finalists):
+                return
+            turns.reverse()
 
     def _check_the_rest(self) -> None:
         """With time to spare, rows that were not chosen get their results too."""
@@ -229,11 +282,19 @@ class Search:
         for config in sorted(ran, key=self._moves.workers, reverse=True):  # the most cover fewer
             bench.keeps_the_data(config)
 
-    def _claim(self) -> Speedup | None:
-        best = self._bench.best
-        if not best or min(self._last.rounds(best), self._last.rounds(UNCHANGED)) < 2:
+    def _claim(self, config: Config) -> Speedup | None:
+        if not config or min(self._last.rounds(config), self._last.rounds(UNCHANGED)) < 2:
             return None
-        return None if best in self._bench.failures else self._last.speedup(best, UNCHANGED)
+        return None if config in self._bench.failures else self._last.speedup(config, UNCHANGED)
+
+    def _conditional_claim(self, chosen: Config) -> Speedup | None:
+        """None unless it beats what is chosen, with results that are allowed."""
+        bench = self._bench
+        claim = self._claim(bench.conditional)
+        if claim is None or not bench.results(bench.conditional).is_within(self._allow):
+            return None
+        is_better = _holds(claim) and _holds(self._last.speedup(bench.conditional, chosen))
+        return claim if is_better else None
 
     def _beats(self, new: Config, old: Config, *, is_patient: bool = False) -> bool:
         return self._is_faster(new, old, is_patient=is_patient) and self._bench.keeps_the_data(new)

@@ -12,7 +12,7 @@ from timepatch._analysis.caveats import busy_share
 from timepatch._analysis.loops import find_loops
 from timepatch._faults import contained
 from timepatch._timings import Timings
-from timepatch._tune.bench import Bench, described
+from timepatch._tune.bench import UNSEEN_LOOP, Bench, described
 from timepatch._tune.changes import Change, PastedLine, PersistentWorkers, in_order
 from timepatch._tune.data_check.check import copying
 from timepatch._tune.job_facts import Facts
@@ -30,6 +30,10 @@ _HURRIED = 1.3  # what a search needs, over what it was given
 _HELPS = 1.1  # a speed-up that is worth pointing out, though it may not be chosen
 _SURELY_HELPS = 1.02  # so is one whose interval begins here
 _RAN_OUT = "The search ran out of time"
+_CONDITION = (
+    "Only if your loop changes nothing that the workers read (the dataset, as its set_epoch does, "
+    "a transform or a global) and sets no seed between epochs"
+)
 
 
 class TriedChange(NamedTuple):
@@ -79,29 +83,26 @@ def summarise(
     last: Samples,
     claim: Speedup | None,
     holds: bool,
+    conditional: Speedup | None,
     untried: list[Change],
     remarks: list[str],
     interrupted: bool,
 ) -> Trials:
-    """`claim` is from the `last` runs, and `holds` says whether it is beyond noise."""
+    """`claim` is from the `last` runs, and `holds` says whether it is beyond noise.
+
+    `conditional` is the claim for the bench's set of that name, if that is worth handing over.
+    """
     tried = dict.fromkeys(change for config in bench.first for change in in_order(config))
     chosen = bench.best if holds else UNCHANGED
     rows = [_row(bench, change, chosen) for change in tried]
     parts = ["Stopped by Ctrl-C."] if interrupted else []
-    held = _held_back(bench, rows, tried)
+    held = _held_back(bench, rows, tried, explained=UNSEEN_LOOP if conditional else None)
     late = [one for config in bench.unfinished for one in config if not _was_timed(bench, one)]
     ran_out = bool(untried or late or _unchecked(bench, rows, tried)) and not interrupted
     if holds and claim is not None:
-        before, results = last.step_time(UNCHANGED), bench.shown_results(chosen)
-        parts.append(
-            f"{units.times(claim.value)} faster ({_range(claim)}) when measured again: "
-            f"{units.seconds(before)} a step became {units.seconds(before / claim.value)}. "
-            f"Results: {results.level}{f' ({results.note})' if results.note else ''}."
-        )
-        parts += [f"It {cost}." for cost in _one_off(bench, chosen, UNCHANGED)]
-        parts.append("Paste:")
+        parts.append(f"{_claimed(bench, chosen, claim, last)} Paste:")
     elif claim is not None:
-        opening = "Nothing is chosen" if held else "Nothing helped beyond noise"
+        opening = "Nothing is chosen" if held or conditional else "Nothing helped beyond noise"
         parts.append(
             f"{_RAN_OUT if ran_out else opening}: {described(bench.best)} looked faster, but gave "
             f"{_range(claim)} when measured again."
@@ -114,7 +115,8 @@ def summarise(
         parts.append("confirmed." if interrupted else "confirmed. Allow more seconds.")
     elif rows:
         usual = units.seconds(bench.samples.step_time(UNCHANGED))
-        opening = "Nothing is chosen" if held else f"Nothing helped{' so far' * interrupted}"
+        no_help = f"Nothing helped{' so far' * interrupted}"
+        opening = "Nothing is chosen" if held or conditional else no_help
         parts.append(f"{_RAN_OUT if ran_out else opening}: a step takes {usual}.")
     elif not interrupted:
         has_run = UNCHANGED in bench.first and not untried
@@ -130,8 +132,25 @@ def summarise(
     if bench.needs() > _HURRIED * bench.seconds and not interrupted:
         remarks.append(f"A full search of this job needs about {bench.needs():,.0f} seconds.")
     paragraphs = [_wrapped(" ".join(parts)), _to_paste(chosen, bench.facts)]
+    if conditional:
+        offer = (
+            f"With persistent workers it is {_claimed(bench, bench.conditional, conditional, last)}"
+            f" That is not chosen, since {UNSEEN_LOOP}. {_CONDITION}, paste this"
+            f"{' instead' if chosen else ''}:"
+        )
+        paragraphs += [_wrapped(offer), _to_paste(bench.conditional, bench.facts)]
     conclusion = "\n\n".join(filter(None, [*paragraphs, "\n".join(map(_wrapped, remarks))]))
     return Trials(rows, claim.value if holds and claim else 1.0, baseline, conclusion)
+
+
+def _claimed(bench: Bench, config: Config, claim: Speedup, last: Samples) -> str:
+    before, results = last.step_time(UNCHANGED), bench.results(config)
+    gain = (
+        f"{units.times(claim.value)} faster ({_range(claim)}) when measured again: "
+        f"{units.seconds(before)} a step became {units.seconds(before / claim.value)}. "
+        f"Results: {results.level}{f' ({results.note})' if results.note else ''}."
+    )
+    return " ".join([gain, *(f"It {cost}." for cost in _one_off(bench, config, UNCHANGED))])
 
 
 def _without(bench: Bench, config: Config, change: Change) -> Config:
@@ -162,11 +181,13 @@ def _helpful_workers(
     return [(row, one) for row, one in helps if copying([one]) and not row.chosen]
 
 
-def _held_back(bench: Bench, rows: list[TriedChange], tried: Iterable[Change]) -> list[str]:
+def _held_back(
+    bench: Bench, rows: list[TriedChange], tried: Iterable[Change], explained: str | None
+) -> list[str]:
     """A sentence for the best change of each slot that would help, but for its samples."""
     said: dict[str, str] = {}
     for row, change in _helpful_workers(rows, tried):
-        if objection := bench.objection(_shown_by(bench, change)):
+        if (objection := bench.objection(_shown_by(bench, change))) and objection != explained:
             text = f"{change} gave {units.times(row.speedup)}, but is held back: {objection}."
             said.setdefault(change.slot, text)
     return list(said.values())

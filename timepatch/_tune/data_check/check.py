@@ -17,11 +17,6 @@ _FOR_A_START, _FOR_A_STREAM = 0.006, 0.1
 _ALONE = 2  # times the latter for the unchanged job, which is read once, with fewer workers
 _LONGEST_START = 3.0  # seconds
 
-_UNSEEN_LOOP = (
-    "persistent workers never see a change to the dataset between epochs, such as set_epoch's, "
-    "and the loop over epochs could not be followed. It is safe if yours makes none"
-)
-
 
 class _Unread(Exception):
     """A run gave no reading, for this reason."""
@@ -44,16 +39,21 @@ class DataCheck:
         is_isolated: bool,
     ) -> None:
         self._run, self._loader, self._seconds = run, loader, seconds
-        self._ends_passes = is_isolated
+        self._ends_passes = is_isolated  # and so follows the job's own loop over epochs
+        self._followed: set[Config] = set()  # what was checked before that had to be given up
         self._unchanged: dict[bool, LoaderOutput] = {}  # by whether it is of a whole stream
         self.objections: dict[Config, Objection | None] = {UNCHANGED: None}
+
+    def rests_on_the_loop(self, config: Config) -> bool:
+        """Whether it could miss what a loop over epochs does, and no check can show that."""
+        changes = copying(config)
+        is_followed = self._ends_passes or changes in self._followed
+        return PersistentWorkers() in changes and not is_followed
 
     def is_settled(self, config: Config) -> bool:
         """Whether it was checked, or follows from a check of another number of workers."""
         changes = copying(config)
         workers, persists = self._workers(changes), PersistentWorkers() in changes
-        if persists and not self._ends_passes:
-            self.objections.setdefault(changes, Objection(_UNSEEN_LOOP))
         for other, objection in list(self.objections.items()):
             others = self._workers(other)
             if objection is None:
@@ -70,10 +70,10 @@ class DataCheck:
             try:
                 self.objections[changes] = self._compare(changes)
             except _Unread as error:
-                if not self._ends_passes:
+                if self._ends_passes:  # the script has one epoch, or does not bear a short one
+                    self._ends_passes, self._followed = False, set(self.objections)
+                else:
                     self.objections[changes] = not_shown(str(error))
-                # The script has one epoch, or does not bear a short one.
-                self._ends_passes = False
                 self._unchanged.clear()
 
     def _workers(self, changes: Config) -> int:
