@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from timepatch._cli.tune.job import script_job
 from timepatch._cli.tune.messages import Script
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.plan import UNCHANGED, Plan
 
 AS_A_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
@@ -49,11 +49,13 @@ def runs_of(prefix, count, *arguments):
 
 
 if __name__ == "__main__":
-    network = sys.argv[2] == "--network"
+    count, network = int(sys.argv[1]), sys.argv[2] == "--network"
     outputs = []
     with script_job(Script(sys.argv[2 + network :], network=network)) as job:
-        plan = Plan(UNCHANGED, 0.1, 300)
-        for _ in range(int(sys.argv[1]) - 1):
+        plan = Plan(UNCHANGED, 1e-6, 300)
+        if count == 1:  # no run would gain from importing everything twice
+            job._drop_preloader()
+        for _ in range(count - 1):
             job._run(plan)
             outputs.append(job.output)
             plan = replace(plan, facts=Facts())  # so that the next is forked from the preloader

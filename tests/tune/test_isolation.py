@@ -77,8 +77,16 @@ if __name__ == "__main__":
     show("out.bak/model.pt", "out/model.pt", "history.csv", "large.bin", "a: b,c/notes")
     show("linked/result", "~/.settings/file", "beside", "new", "from a child", shared + "-new")
 """
+USES_TOOLS = """
+import contextlib, ctypes, os, signal, sys
+assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+os.system("git rev-parse --is-inside-work-tree; git add history.csv; git ls-files")
+os.system("echo echo ran > tool; chmod +x tool; ./tool")
+assert ctypes.CDLL(None).shmget(int(sys.argv[1]), 4096, 0o1600) >= 0
+with contextlib.suppress(OSError):
+    os.kill(int(sys.argv[1]), 9)
+"""
 BY_ITS_REAL_PATH = """
-import contextlib, os, sys
 for path in os.environ["REAL"].split():
     for harm in (
         lambda: os.chmod(path, 0o777),
@@ -161,14 +169,6 @@ def test_each_run_has_the_same_files_sees_its_own_writes_and_leaves_none(system,
     assert not sleepers()
 
 
-def test_a_path_that_is_written_out_is_safe_too(system, top, shared, monkeypatch):
-    Path("train.py").write_text(BY_ITS_REAL_PATH)
-    monkeypatch.setenv("REAL", f" {top}/elsewhere/result {top}/work/history.csv {shared}")
-    before = state_of(top, shared)
-    assert runs_of(system, 1, "train.py")[0] == ["done\n"]
-    assert state_of(top, shared) == before
-
-
 @each_mechanism
 def test_a_run_finds_all_of_a_data_set_also_after_writing_in_it(system, top):
     for number in range(2100):
@@ -184,24 +184,20 @@ def test_a_run_finds_all_of_a_data_set_also_after_writing_in_it(system, top):
     assert runs_of(system, 1, "train.py")[0] == ["2100 2100\n" * 2]
 
 
-def test_a_run_can_use_its_tools_but_harm_no_other_program(system, top):
-    Path("train.py").write_text(
-        "import contextlib, ctypes, os, signal, sys\n"
-        "assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL\n"
-        "os.system('git rev-parse --is-inside-work-tree; git add history.csv; git ls-files')\n"
-        "os.system('echo echo ran > tool; chmod +x tool; ./tool')\n"
-        "assert ctypes.CDLL(None).shmget(int(sys.argv[1]), 4096, 0o1600) >= 0\n"
-        "with contextlib.suppress(OSError):\n    os.kill(int(sys.argv[1]), 9)"
-    )
+def test_a_run_can_use_its_tools_but_harm_no_program_and_no_file_by_its_real_path(
+    system, top, shared, monkeypatch
+):
+    Path("train.py").write_text(USES_TOOLS + BY_ITS_REAL_PATH)
+    monkeypatch.setenv("REAL", f" {top}/elsewhere/result {top}/work/history.csv {shared}")
     subprocess.run(["git", "init", "-q"], check=True)
-    before = state_of(top)
+    before = state_of(top, shared)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
-        assert runs_of(system, 1, "train.py", other.pid)[0] == ["true\nhistory.csv\nran\n"]
+        assert runs_of(system, 1, "train.py", other.pid)[0] == ["true\nhistory.csv\nran\ndone\n"]
         if not system or system is AS_A_USER:  # elsewhere it depends on the kernel's version
             assert other.poll() is None
     keys = [line.split()[0] for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
     assert str(other.pid) not in keys
-    assert state_of(top) == before
+    assert state_of(top, shared) == before
 
 
 def test_a_run_can_save_beside_a_mount(top):
@@ -216,15 +212,6 @@ def test_a_run_can_save_beside_a_mount(top):
     assert state_of(top) == before
 
 
-@each_mechanism
-def test_a_cache_inside_the_project_carries_nothing_to_the_next_run(system, top, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(top / "work/out"))
-    Path("train.py").write_text(
-        "import os\nprint(os.listdir('out'))\nopen(os.environ['TORCH_HOME'] + '/last.pt', 'w')"
-    )
-    assert runs_of(system, 2, "train.py")[0] == ["['model.pt']\n"] * 2
-
-
 def test_a_write_that_isolation_refuses_is_explained(top):
     Path("train.py").write_text(f"open('{top}/elsewhere/result', 'w')")
     _, failure = runs_of(NO_NAMESPACES, 1, "train.py")
@@ -234,15 +221,18 @@ def test_a_write_that_isolation_refuses_is_explained(top):
 
 
 @each_mechanism
-def test_a_compile_cache_is_read_and_kept_between_runs_only(system, top):
+def test_a_cache_is_read_and_kept_between_runs_only_and_not_inside_the_project(
+    system, top, monkeypatch
+):
+    monkeypatch.setenv("TORCH_HOME", str(top / "work/out"))
     Path("train.py").write_text(
         "import os\n"
         "cache = os.environ.get('TRITON_CACHE_DIR', os.path.expanduser('~/.triton/cache'))\n"
-        "print(sorted(os.listdir(cache)))\n"
-        "open(f'{cache}/new', 'w')"
+        "print(*sorted(os.listdir(cache)), *os.listdir('out'))\n"
+        "open(f'{cache}/new', 'w'), open(os.environ['TORCH_HOME'] + '/last.pt', 'w')"
     )
     before = state_of(top)
-    assert runs_of(system, 2, "train.py")[0] == ["['kernel']\n", "['kernel', 'new']\n"]
+    assert runs_of(system, 2, "train.py")[0] == ["kernel model.pt\n", "kernel new model.pt\n"]
     assert state_of(top) == before
 
 

@@ -1,16 +1,17 @@
 """`timepatch tune` on real scripts, in real processes."""
 
+import importlib
 import sys
 from pathlib import Path
 
 import pytest
+from benches import surveyed
+from forked_script import ForkedScript
 from isolated import NO_NAMESPACES, runs_of
-from unhurried import Unhurried
 
 from timepatch._cli import main
 from timepatch._cli.tune.job import script_job
 from timepatch._cli.tune.messages import Script
-from timepatch._tune.bench import Bench
 from timepatch._tune.changes import Autocast, ChannelsLast, OptimizerKernel, Unset, Workers
 from timepatch._tune.plan import UNCHANGED, CannotTune, Plan
 
@@ -50,16 +51,6 @@ def folder(tmp_path, monkeypatch):
     assert (tmp_path / "model.pt").read_text() == "trained for a week"
 
 
-def surveyed(job):
-    bench = Bench(Unhurried(job), 1, lambda text: None, lambda: 0.0)
-    bench.seconds = 400  # with the windows of a short search
-    _, recording = bench.survey()
-    job._first_run = 30  # a fork that takes twice this long is given up
-    for _ in range(2):
-        bench.measure(UNCHANGED, UNCHANGED)
-    return bench, recording
-
-
 def results_of(bench, *made):
     assert bench.measure(frozenset(made), UNCHANGED), bench.failures
     return bench.results(frozenset(made))
@@ -67,6 +58,13 @@ def results_of(bench, *made):
 
 def test_each_run_is_fresh_and_leaves_nothing(folder):
     with script_job(Script(["train.py", "500"])) as job:
+        survey = job.survey
+
+        def survey_slowly(plan):
+            found, job._first_run = survey(plan), 30  # a fork that takes twice this is given up
+            return found
+
+        job.survey = survey_slowly
         bench, recording = surveyed(job)
         assert (bench.facts.models, bench.facts.loader.batches) == (("net",), 500)
         assert recording.steps()["optimizer"].count() >= 3
@@ -74,8 +72,8 @@ def test_each_run_is_fresh_and_leaves_nothing(folder):
         assert results_of(bench, OptimizerKernel("fused"), ChannelsLast()).is_within("rounding")
         # The variable was set before torch was imported, though that was done once for all runs.
         assert "threads 1 with trained for a week" in job.output
-        hangs = Plan(frozenset([OptimizerKernel("foreach")]), 0.1, 2.0, bench.facts)
-        assert job.run(hangs).failure == "cut short after 2.0 s"
+        hangs = Plan(frozenset([OptimizerKernel("foreach")]), 0.1, 1.0, bench.facts)
+        assert job.run(hangs).failure == "cut short after 1.0 s"
         (folder / "train.py").write_text(SCRIPT.replace("0.002", "0.2"))
         slower = Plan(UNCHANGED, 0.1, 400, bench.facts, usual_step=0.002)
         assert job.run(slower).failure.startswith("cut short: about")
@@ -115,18 +113,17 @@ def test_bad_arguments(folder, capfd):
     assert "there is no script" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("script", "framework", "model"),
-    [
+@pytest.mark.fresh_process
+def test_trainers(folder):
+    """In one test, since importing them takes most of its time."""
+    for name in ("lightning", "transformers.trainer", "transformers.models.bert.modeling_bert"):
+        importlib.import_module(name)
+    for script, framework, model in (
         ("lightning_classifier.py", "lightning", "self.net"),
         ("transformers_fine_tune.py", "transformers", "model"),
-    ],
-)
-def test_trainers(folder, monkeypatch, script, framework, model):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with script_job(Script([str(JOBS / script)])) as job:
-        bench, _ = surveyed(job)
+    ):
+        bench, _ = surveyed(ForkedScript(JOBS / script))
         assert (bench.facts.framework, bench.facts.models) == (framework, (model,))
         assert results_of(bench, Workers(1)).level == "identical"
         assert results_of(bench, Autocast("cpu")).level == "precision"
-    assert bench.first[frozenset([Workers(1)])].fingerprint.batches
+        assert bench.first[frozenset([Workers(1)])].fingerprint.batches

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from timepatch._tune import changes, internals
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.live_job import LiveJob
 
 TF32 = changes.TensorFloat32()

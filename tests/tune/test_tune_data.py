@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from benches import unrecorded_job
+from forked_script import ForkedScript
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from timepatch._cli.tune.job import script_job
-from timepatch._cli.tune.messages import Script
-from timepatch._time_batch.state import preserved
-from timepatch._tune import in_process
 from timepatch._tune.changes import PersistentWorkers, Workers
-from timepatch._tune.data_check import check
+from timepatch._tune.data_check import check, reader
 from timepatch._tune.data_check.check import DataCheck
 from timepatch._tune.data_check.checksums import checksum
 from timepatch._tune.plan import UNCHANGED, Plan
@@ -26,12 +24,17 @@ PERSISTENT = PersistentWorkers()
 SHARED_RNG = np.random.default_rng(0)
 
 
-def checker(job, *, seconds=600, is_isolated=False):
+@pytest.fixture(autouse=True)
+def few_batches(monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_BATCHES", 8)
+
+
+def checker(job, *, seconds=600):
     """The readings are ended by their counts, and not by the time that a busy machine takes."""
     facts = job.survey(Plan(UNCHANGED, 1e-6, 400))[0].facts
 
     def objection(*changes):
-        data = DataCheck(read, facts.loader, seconds, is_isolated=is_isolated)
+        data = DataCheck(read, facts.loader, seconds, is_isolated=job.is_isolated)
         data.settle(frozenset(changes))
         found = data.objections[frozenset(changes)]
         return found and found.note
@@ -44,10 +47,7 @@ def checker(job, *, seconds=600, is_isolated=False):
 
 @contextlib.contextmanager
 def in_this_process(subject, loader=None, step_fn=None, **options):
-    job = in_process._job_for(subject, loader, None, None, step_fn)
-    job._record = lambda steps: None
-    with preserved(*job.roots) as job.state:
-        job.remember_the_rest()
+    with unrecorded_job(subject, loader, step_fn=step_fn) as job:
         yield checker(job, **options)
 
 
@@ -58,7 +58,7 @@ def objection(data, *changes, seconds=600, step=lambda batch: None, **settings):
 
 
 class Items(Dataset):
-    def __init__(self, get, length=32, **attributes):
+    def __init__(self, get, length=16, **attributes):
         self.get, self.length = get, length
         vars(self).update(attributes)
 
@@ -130,7 +130,7 @@ def test_a_shared_position_in_a_file_is_seen_though_the_race_is_seldom_lost(tmp_
         for number in range(32):
             archive.writestr(str(number), bytes([number]) * 10_000)
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
-        assert objection(Items(lambda _, i: archive.read(str(i))[0]))
+        assert objection(Items(lambda _, i: archive.read(str(i))[0], 32))
 
 
 def test_a_file_that_each_worker_opens_is_safe(tmp_path):
@@ -174,9 +174,15 @@ def test_a_cursor_is_copied_into_each_worker():
         (Items(lambda d, i: SHARED_RNG.random() + torch.rand(1)), "SHARED_RNG"),
     ],
 )
-def test_a_datasets_own_generator_is_repeated_by_workers_and_by_epochs(data, name):
+def test_a_datasets_own_generator_is_repeated_by_workers(data, name):
     assert f"each worker repeats the same random numbers from {name};" in objection(data)
-    assert f"each epoch repeats the same random numbers from {name};" in objection(data, Workers(1))
+
+
+def test_with_one_worker_it_is_repeated_by_epochs():
+    data = Items(lambda d, i: d.rng.random(), rng=np.random.default_rng(0))
+    assert "each epoch repeats the same random numbers from Items.rng;" in objection(
+        data, Workers(1)
+    )
 
 
 def test_a_worker_init_fn_that_seeds_every_epoch_alike():
@@ -237,7 +243,10 @@ def counts_its_epochs(self, worker, workers):
 )
 def test_a_stream_that_is_divided_gets_its_workers(make, settings):
     assert objection(Stream(make), **settings) is None
-    assert objection(Stream(make), Workers(1), **settings) is None
+
+
+def test_a_shuffled_stream_gets_one_worker():
+    assert objection(Stream(shuffled_in_a_buffer), Workers(1)) is None
 
 
 @pytest.mark.parametrize(
@@ -332,6 +341,7 @@ for epoch in range(1 if how == "one epoch" else 6):
 """
 
 
+@pytest.mark.fresh_process
 def test_a_script_is_taken_through_its_epochs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(check, "_LONGEST_START", 100)
@@ -342,10 +352,9 @@ def test_a_script_is_taken_through_its_epochs(tmp_path, monkeypatch):
         return ask(*changes)
 
     (tmp_path / "how").write_text("")
-    with script_job(Script(["train.py"])) as job:
-        ask = checker(job, seconds=10_000, is_isolated=True)
-        assert when("shared", Workers(2), PERSISTENT) is None
-        assert "persistent workers never see offset change" in when("global", PERSISTENT)
-        assert "never see Lessons.epoch change" in when("late", PERSISTENT)
-        assert "never see Lessons.transform change" in when("transform", PERSISTENT)
-        assert when("one epoch", Workers(2)) is None
+    ask = checker(ForkedScript("train.py"), seconds=10_000)
+    assert when("shared", Workers(2), PERSISTENT) is None
+    assert "persistent workers never see offset change" in when("global", PERSISTENT)
+    assert "never see Lessons.epoch change" in when("late", PERSISTENT)
+    assert "never see Lessons.transform change" in when("transform", PERSISTENT)
+    assert when("one epoch", Workers(2)) is None

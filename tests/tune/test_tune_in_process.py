@@ -1,6 +1,5 @@
 """Real trials in this process: what they restore, and what they say of the results."""
 
-import contextlib
 import copy
 import functools
 import gc
@@ -10,24 +9,21 @@ import random
 import signal
 import textwrap
 import threading
-import time
 
 import numpy as np
 import planted
-import psutil
 import pytest
 import threadpoolctl
 import torch
+from benches import bench_for, tried
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from unhurried import Unhurried
 
 import timepatch
-from timepatch._time_batch.state import preserved
 from timepatch._tune import changes, in_process, internals, offers, search, trials
-from timepatch._tune.bench import UNSEEN_LOOP, Bench
+from timepatch._tune.bench import UNSEEN_LOOP
 from timepatch._tune.changes import OptimizerKernel, Workers
-from timepatch._tune.job_facts import Facts, LoaderInfo
+from timepatch._tune.facts import Facts, LoaderInfo
 from timepatch._tune.pace import Pace
 from timepatch._tune.plan import UNCHANGED, Plan
 
@@ -36,7 +32,7 @@ FUSED = OptimizerKernel("fused")
 
 class Images(Dataset):
     def __init__(self, sleep=0.0, augment=False):
-        self.images, self.sleep, self.augment = torch.randn(400, 3, 8, 8), sleep, augment
+        self.images, self.sleep, self.augment = torch.randn(96, 3, 8, 8), sleep, augment
 
     def __len__(self):
         return len(self.images)
@@ -56,25 +52,6 @@ def trained_once(model):
     model(torch.randn(2, 3, 8, 8)).sum().backward()
     optimizer.step()
     return {"loss_fn": nn.CrossEntropyLoss(), "optimizer": optimizer}
-
-
-@contextlib.contextmanager
-def bench_for(model, loader, loss_fn=None, optimizer=None, step_fn=None):
-    job = in_process._job_for(model, loader, loss_fn, optimizer, step_fn)
-    job._record = lambda steps: None
-    with internals.compiler_restored(), preserved(*job.roots) as job.state:
-        bench = Bench(Unhurried(job), 1, lambda text: None, lambda: 0.0)
-        bench.seconds = 1000  # with the windows of a short search
-        bench.survey()
-        for _ in range(2):
-            bench.measure(UNCHANGED, UNCHANGED)
-        yield bench
-
-
-def tried(bench, *made):
-    bench.measure(frozenset(made), UNCHANGED)
-    bench.keeps_the_data(frozenset(made))
-    return bench.failures.get(frozenset(made)) or bench.shown_results(frozenset(made))
 
 
 @pytest.fixture
@@ -165,51 +142,6 @@ def test_a_trial_that_goes_wrong_gives_its_reason(what, said):
         assert said in str(tried(bench, changes.ChannelsLast()))
 
 
-def test_a_far_slower_change_is_cut_short_after_its_warm_up(monkeypatch):
-    delays = []
-    model = convnet(Fussy(lambda x: time.sleep(delays[0]) or x))
-    with bench_for(model, DataLoader(Images(), 4), **trained_once(model)) as bench:
-        bench._job = bench._job.job
-        monkeypatch.setattr("timepatch._tune.bench._SLACK", 100)
-        delays.append(5 * bench.samples.step_time(UNCHANGED) + 0.2)
-        assert tried(bench, changes.ChannelsLast()).startswith("cut short: about")
-
-
-def test_a_change_that_hangs_is_cut_short_long_before_the_search_ends():
-    model = convnet(Fussy(lambda x: time.sleep(1000)))
-    with bench_for(model, DataLoader(Images(), 4), **trained_once(model)) as bench:
-        bench._job = bench._job.job
-        assert tried(bench, changes.ChannelsLast()) == "cut short after 3.0 s"
-        assert not bench.unfinished
-
-
-class HangsInWorkers(Images):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-
-    def __getitem__(self, index):
-        if worker := torch.utils.data.get_worker_info():
-            (self.folder / str(worker.id)).touch()
-            time.sleep(1000)
-        return super().__getitem__(index)
-
-
-def test_a_hang_is_cut_short_and_leaves_no_worker(tmp_path, monkeypatch):
-    def ring_once_both_hang(*arguments):
-        """However long they take to start. The limit rings until it is heard."""
-        if len(os.listdir(tmp_path)) == 2:
-            ring(*arguments)
-
-    model, before = convnet(), set(psutil.Process().children())
-    with bench_for(model, DataLoader(HangsInWorkers(tmp_path), 4), **trained_once(model)) as bench:
-        if ring := getattr(signal, "pthread_kill", None):
-            monkeypatch.setattr(signal, "pthread_kill", ring_once_both_hang)
-        found = bench._job.job.run(Plan(frozenset([Workers(2)]), 0.1, 0.5, bench.facts))
-        assert found.failure == "cut short after 0.5 s"
-        assert set(psutil.Process().children()) <= before
-
-
 def test_it_finds_workers_for_a_slow_loader_and_training_goes_on_as_if_it_had_not_run(
     fake_with_workers, monkeypatch, everything
 ):
@@ -265,16 +197,16 @@ def test_ctrl_c_or_an_error_in_the_job_restores_everything(error, everything):
 def test_a_trial_reseeds_no_device(monkeypatch):
     seeds = []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
-    model = convnet()
-    job = in_process._job_for(model, DataLoader(Images(), 2), nn.CrossEntropyLoss(), None, None)
-    with preserved(*job.roots) as job.state:
+    with in_process.job_for(convnet(), DataLoader(Images(), 2), nn.CrossEntropyLoss()) as job:
         assert job.run(Plan(UNCHANGED, 0.01, 100, shuffle_seed=1)).failure is None
     assert not seeds
 
 
 def test_a_run_on_another_device_than_the_first_is_not_measured():
-    job = in_process._job_for(convnet(), DataLoader(Images(), 2), None, None, None)
-    with preserved(*job.roots) as job.state, pytest.raises(RuntimeError, match="at first on cuda"):
+    with (
+        in_process.job_for(convnet(), DataLoader(Images(), 2)) as job,
+        pytest.raises(RuntimeError, match="at first on cuda"),
+    ):
         job.run(Plan(UNCHANGED, 0.01, 100, Facts(device="cuda")))
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.pace import Feed, Pace
 from timepatch._tune.plan import UNCHANGED, Plan
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from test_tune_in_process import bench_for, tried
+from benches import bench_for, tried
 from torch import nn
 
 import timepatch
-from timepatch._tune import changes, offers, remedies
-from timepatch._tune.job_facts import Facts
+from timepatch._tune import changes, offers
+from timepatch._tune.facts import Facts
 from timepatch._tune.plan import Measurement
 
 BATCHES = [torch.linspace(-1, 1, 8).view(2, 4)] * 20
@@ -31,12 +31,12 @@ def fine_tuning(context=torch.enable_grad):
 
 def test_freezing_keeps_the_results_and_is_taken_back():
     model, step, seen = fine_tuning()
-    freeze = remedies.Freeze((("model[0]", 15),))
+    freeze = changes.Freeze((("model[0]", 15),))
     with bench_for(model, BATCHES, step_fn=step) as bench:
         assert tried(bench, freeze) == ("identical", "")
         assert (torch.float32, False, False) in seen
         generators_optimizer = torch.optim.SGD(model[0].parameters())  # it has not stepped yet
-        assert "an optimizer has them" in tried(bench, remedies.Freeze((("other", 15),)))
+        assert "an optimizer has them" in tried(bench, changes.Freeze((("other", 15),)))
         del generators_optimizer
     assert all(parameter.requires_grad for parameter in model.parameters())
     assert [line.code for line in freeze.lines(Facts())] == ["model[0].requires_grad_(False)"]
@@ -46,7 +46,7 @@ def test_autocast_is_switched_off_even_in_a_block_that_was_made_before():
     block = torch.autocast("cpu", torch.bfloat16)
     model, step, seen = fine_tuning(lambda: block)
     with bench_for(model, BATCHES, step_fn=step) as bench:
-        assert tried(bench, remedies.AutocastOff()).level == "rounding"
+        assert tried(bench, changes.AutocastOff()).level == "rounding"
     assert (torch.float32, True, False) in seen
     step(BATCHES[0])
     assert seen[-1][0] == torch.bfloat16
@@ -57,7 +57,7 @@ def test_deterministic_algorithms_are_switched_off_and_on_again():
     torch.use_deterministic_algorithms(True)
     try:
         with bench_for(model, BATCHES, step_fn=step) as bench:
-            assert tried(bench, remedies.DeterminismOff()).level == "rounding"
+            assert tried(bench, changes.DeterminismOff()).level == "rounding"
         assert torch.are_deterministic_algorithms_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
@@ -67,8 +67,8 @@ def test_deterministic_algorithms_are_switched_off_and_on_again():
 @pytest.mark.parametrize(
     ("action", "possible", "change", "promise"),
     [
-        ({"autocast": False}, (), remedies.AutocastOff(), 0.9),
-        ({"requires_grad": False}, (), remedies.Freeze((("teacher", 7),)), 0.9),
+        ({"autocast": False}, (), changes.AutocastOff(), 0.9),
+        ({"requires_grad": False}, (), changes.Freeze((("teacher", 7),)), 0.9),
         ({"tf32": True}, ("tf32",), changes.TensorFloat32(), 0.9),
         ({"tf32": True}, (), changes.TensorFloat32(), None),
     ],

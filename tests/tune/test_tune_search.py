@@ -12,7 +12,7 @@ from timepatch import Timings
 from timepatch._tune import changes, offers
 from timepatch._tune.changes import Autocast, Compile, OptimizerKernel, Threads, Workers
 from timepatch._tune.data_check.readings import Batch, Epoch, LoaderOutput
-from timepatch._tune.job_facts import Facts, LoaderInfo
+from timepatch._tune.facts import Facts, LoaderInfo
 from timepatch._tune.plan import Fingerprint, Measurement, cut_short_after
 from timepatch._tune.search import Search
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ _PART_OF_THE_COMPUTATION = {
 # A change in place at any other time comes too late to matter, as when a picture is drawn.
 _COMPUTING_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward", "__call__")
 _REPORTING_EVENTS = ("after_step", "after_batch")
+_WHY_LEFT_OUT = "time_batch runs only callbacks that it can see change the batch or the loss"
 
 
 def time_learner(
@@ -49,28 +51,27 @@ def time_learner(
     if not training and len(learner.dls.loaders) < 2:
         raise ValueError("this Learner has no validation loader")
     loader = learner.dls[0 if training else 1]
-    with preserved(learner, loader), torch.set_grad_enabled(training):
-        left_out = [cb for cb in learner.cbs if not shapes_the_batch(learner, cb)]
-        learner.cbs = learner.cbs.filter(lambda callback: callback not in left_out)
-        for callback in learner.cbs:
-            silence_reporting(learner, callback)
-        begin_fit(learner, loader, "train" if training else "validate", sum(step_range.values()))
+    with preserved(learner, loader):
+        step, left_out = begin_fit(learner, loader, sum(step_range.values()), training=training)
         recorder = profile(learner, **step_range)
         for callback in left_out:
             if not type(callback).__module__.startswith("fastai."):
-                reason = (
-                    "time_batch runs only callbacks that it can see change the batch or the loss"
-                )
-                recorder._session.not_measured[type(callback).__name__] = reason
-        numbers = itertools.count()
-
-        def step(batch: Any) -> None:
-            learner.one_batch(next(numbers), batch)
-
+                recorder._session.not_measured[type(callback).__name__] = _WHY_LEFT_OUT
         return dry_run.run(recorder, lambda: loader, step, **step_range)
 
 
-def begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
+def begin_fit(
+    learner: Any, loader: Any, batches: int, *, training: bool
+) -> tuple[Callable[[Any], object], list[Any]]:
+    """The step to give each batch to, and the callbacks that it leaves out.
+
+    This changes the Learner and the gradient mode, so call it where both are `preserved`.
+    """
+    torch.set_grad_enabled(training)
+    left_out = [one for one in learner.cbs if not _shapes_the_batch(learner, one)]
+    learner.cbs = learner.cbs.filter(lambda callback: callback not in left_out)
+    for callback in learner.cbs:
+        _silence_reporting(learner, callback)
     learner.logger, learner.create_mbar = lambda *args, **kwargs: None, False
     if not learner.opt:
         learner.create_opt()
@@ -78,17 +79,19 @@ def begin_fit(learner: Any, loader: Any, loop: str, batches: int) -> None:
         learner.opt.set_hypers(wd=learner.wd)
     learner.opt.set_hypers(lr=learner.lr)
     learner.n_epoch, learner.epoch, learner.n_iter, learner.dl = 1, 0, batches, loader
-    learner(["before_fit", "before_epoch", f"before_{loop}"])
+    learner(["before_fit", "before_epoch", "before_train" if training else "before_validate"])
+    numbers = itertools.count()
+    return lambda batch: learner.one_batch(next(numbers), batch), left_out
 
 
-def shapes_the_batch(learner: Any, callback: Any) -> bool:
+def _shapes_the_batch(learner: Any, callback: Any) -> bool:
     """Whether it is part of the computation. Any other callback may log or write files."""
     if any(cls.__name__ in _PART_OF_THE_COMPUTATION for cls in _fastai_classes(callback)):
         return True
     return _changes_batch(learner, callback, _users_attributes(callback))
 
 
-def silence_reporting(learner: Any, callback: Any) -> None:
+def _silence_reporting(learner: Any, callback: Any) -> None:
     """Once the work of a batch is done, a user's callback can only be reporting on it."""
     for event in _REPORTING_EVENTS:
         if event in _users_attributes(callback) and not _changes_batch(learner, callback, [event]):

@@ -38,7 +38,7 @@ def time_model(
 ) -> Timings:
     step_range = dry_run.step_range(num_batch, warmup)
     batches = checked_batches(loader, loss_fn, optimizer, step_fn)
-    loaders = loaders_behind(batches)
+    loaders = _loaders_behind(batches)
 
     def instrument(instruments: Instruments) -> None:
         instruments.named_model(model)
@@ -54,19 +54,31 @@ def time_model(
             _Remembering(instruments.session, state).switch_on()
             instruments.session.probe(Discovery).switch_on()
 
-    with preserved(model, loss_fn, optimizer, *loaders) as state, _remembering_optimizers(state):
+    with (
+        preserved_job(model, batches, loss_fn, optimizer, step_fn) as state,
+        # A `step_fn` may use an optimizer that we were not given.
+        register_optimizer_step_pre_hook(lambda optimizer, *_: state.remember(optimizer)),
+        start(instrument, operators=True, **step_range) as recorder,
+    ):
+        if step_fn is None:
+            session = recorder._session
+            site = session.site_named("to_device", "to_device")
+            move = timed(mover(model), Receivers(site), session.journal)
+            set_mode(model, training=loss_fn is not None)
+            step_fn = functools.partial(take_step, model, loss_fn, optimizer, move)
+        follow = functools.partial(dry_run.followed, recorder, batches)
+        new_pass = (lambda: batches) if loaders else follow
+        return dry_run.run(recorder, new_pass, step_fn, **step_range)
+
+
+@contextlib.contextmanager
+def preserved_job(
+    model: Any, batches: Any, loss_fn: Any, optimizer: Any, step_fn: Any
+) -> Iterator[State]:
+    with preserved(model, loss_fn, optimizer, *_loaders_behind(batches)) as state:
         state.remember_sources(batches)
         state.remember_step(step_fn)
-        with start(instrument, operators=True, **step_range) as recorder:
-            if step_fn is None:
-                session = recorder._session
-                site = session.site_named("to_device", "to_device")
-                move = timed(mover(model), Receivers(site), session.journal)
-                set_mode(model, training=loss_fn is not None)
-                step_fn = functools.partial(take_step, model, loss_fn, optimizer, move)
-            follow = functools.partial(dry_run.followed, recorder, batches)
-            new_pass = (lambda: batches) if loaders else follow
-            return dry_run.run(recorder, new_pass, step_fn, **step_range)
+        yield state
 
 
 class _Remembering(Observer):
@@ -86,7 +98,7 @@ class _Remembering(Observer):
             torch_internals.set_frame_compiler(watching)
 
 
-def loaders_behind(batches: Any) -> list[Any]:
+def _loaders_behind(batches: Any) -> list[Any]:
     """The loader itself, or those that a wrapper such as a progress bar holds."""
     if fastai.is_loader(batches):
         return [batches]
@@ -155,10 +167,3 @@ def mover(model: torch.nn.Module) -> Callable[[Any], Any]:
         return {key: move(item) for key, item in batch.items()} if type(batch) is dict else batch
 
     return move
-
-
-@contextlib.contextmanager
-def _remembering_optimizers(state: State) -> Iterator[None]:
-    """A `step_fn` may use an optimizer that we were not given."""
-    with register_optimizer_step_pre_hook(lambda optimizer, *_: state.remember(optimizer)):
-        yield

@@ -10,14 +10,14 @@ from timepatch._tune import results
 from timepatch._tune.changes import ROUNDING, Compile, in_order
 from timepatch._tune.data_check.check import DataCheck, copying
 from timepatch._tune.data_check.readings import ReadingPlan
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.plan import (
     UNCHANGED,
     CannotTune,
     Config,
-    Job,
     Measurement,
     Plan,
+    RepeatableJob,
     cut_short_after,
 )
 from timepatch._tune.results import Results
@@ -51,7 +51,11 @@ class Bench:
     """
 
     def __init__(
-        self, job: Job, seconds: float, show: Callable[[str], None], clock: Callable[[], float]
+        self,
+        job: RepeatableJob,
+        seconds: float,
+        show: Callable[[str], None],
+        clock: Callable[[], float],
     ) -> None:
         self._job, self.seconds, self._show, self._clock = job, seconds, show, clock
         self._began = clock()

@@ -1,159 +1,39 @@
-"""Describe a job from inside its first step."""
+"""What the first run of a job showed of it. All of it can be pickled."""
 
 from __future__ import annotations
 
-import math
-import sys
-import traceback
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any
-
-import torch
-from torch.utils.data import DataLoader, IterableDataset
-
-from timepatch._capture import torch_internals
-from timepatch._capture.runtime import environment
-from timepatch._capture.user_code import is_users_file
-from timepatch._patching.lookup import stored_attribute
-from timepatch._recording.rank import current_rank
-from timepatch._tune.job_facts import Facts, LoaderInfo
-from timepatch._tune.live_job import LiveJob
-
-# The module of each framework's loop.
-_LOOPS = {
-    "lightning.pytorch.trainer.trainer": "lightning",
-    "pytorch_lightning.trainer.trainer": "lightning",
-    "transformers.trainer": "transformers",
-    "fastai.learner": "fastai",
-}
-_MOST_MODELS = 4  # more are the layers of a model whose `forward` is called directly
-_AMPERE = 8  # the first CUDA cards with TF32 and bfloat16
+from dataclasses import dataclass
 
 
-def running_framework() -> tuple[str | None, Any]:
-    """Its name, and the object that runs the loop."""
-    for frame in _frames():
-        if name := _LOOPS.get(frame.f_globals.get("__name__", "")):
-            return name, frame.f_locals.get("self")
-    return None, None
+@dataclass(frozen=True)
+class LoaderInfo:
+    """The loader that feeds the training steps, as the job itself set it up."""
+
+    key: tuple[object, ...]  # what it is recognised by in the next run
+    workers: int
+    prefetch: int | None = None
+    batches: int | None = None  # in an epoch
+    is_persistent: bool = False
+    is_pinned: bool = False
+    is_fastai: bool = False
+    is_stream: bool = False
+    has_worker_init: bool = False
 
 
-def name_of(model: Any) -> str:
-    """What the user's running code calls this module."""
-    for frame in reversed([one for one in _frames() if is_users_file(one.f_code.co_filename)]):
-        named = [(name, value) for name, value in frame.f_locals.items() if name[0] != "_"]
-        for name, value in named:
-            if value is model:
-                return name
-        for name, value in named:
-            is_module = issubclass(type(value), torch.nn.Module)
-            held = value.named_children() if is_module else _model_of(value)
-            for attribute, part in held:
-                if part is model:
-                    return f"{name}[{attribute}]" if attribute.isdigit() else f"{name}.{attribute}"
-    return "model"
+@dataclass(frozen=True)
+class Facts:
+    """What the first run showed of the job."""
 
-
-def _model_of(holder: Any) -> list[tuple[str, Any]]:
-    return [("model", stored_attribute(holder, "model", None))]
-
-
-def _frames() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def settings_of(loader: Any) -> Any:
-    """The object whose attributes torch's iterator reads."""
-    return loader if isinstance(loader, DataLoader) else loader.fake_l
-
-
-def key_of(loader: Any) -> tuple[object, ...]:
-    return type(loader.dataset).__name__, length_of(loader)
-
-
-def describe_loader(loader: Any) -> LoaderInfo:
-    settings, is_fastai = settings_of(loader), not isinstance(loader, DataLoader)
-    is_stream = not loader.indexed if is_fastai else isinstance(loader.dataset, IterableDataset)
-    return LoaderInfo(
-        key=key_of(loader),
-        workers=settings.num_workers,
-        prefetch=settings.prefetch_factor,
-        batches=length_of(loader),
-        is_persistent=settings.persistent_workers,
-        is_pinned=settings.pin_memory,
-        is_fastai=is_fastai,
-        is_stream=is_stream,
-        has_worker_init=settings.worker_init_fn is not None,
-    )
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def describe(
-    live: LiveJob, names: list[str], loader: LoaderInfo | None, *, uses_autocast: bool
-) -> Facts:
-    framework = live.framework
-    modules = [module for model in live.models for module in model.modules()]
-    compilers = (torch_internals.is_compiled, torch_internals.compiled_original)
-    is_compiled = any(check(module) is not None for module in modules for check in compilers)
-    convolves = any(isinstance(module, torch.nn.Conv2d) for module in modules)
-    is_narrow = uses_autocast or any(p.element_size() < 4 for p in live.parameters())
-    is_ampere = live.device == "cuda" and torch.cuda.get_device_capability()[0] >= _AMPERE
-    uses_tf32 = is_ampere and _uses_tf32()
-    kernels = [p for module in modules for p in module.parameters(recurse=False) if p.dim() == 4]
-    can_wrap = 0 < len(live.models) <= _MOST_MODELS
-    has_bfloat16 = is_ampere or (live.device in ("cpu", "xpu") and framework != "fastai")
-    possible = {
-        "fused": _is_off(live, "fused"),
-        "foreach": _is_off(live, "foreach") and framework != "transformers",
-        "channels_last": can_wrap and convolves and not all(map(_is_channels_last, kernels)),
-        "compile": can_wrap and not is_compiled,
-        "autocast": can_wrap and has_bfloat16 and not is_narrow,
-        "tf32": is_ampere and not uses_tf32 and not is_narrow,
-        "autotuner": live.device == "cuda"
-        and convolves
-        and not (torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic),
-    }
-    kind = next((type(one) for one in live.optimizers_with("foreach")), None)
-    is_torchs = kind is not None and getattr(torch.optim, kind.__name__, None) is kind
-    return Facts(
-        device=live.device,
-        cores=math.ceil(environment._cores()["usable"] or 1),
-        threads=torch.get_num_threads(),
-        world_size=current_rank().world_size,
-        framework=framework,
-        loader=loader,
-        models=tuple(dict.fromkeys(names)),
-        optimizer=f"{'torch.optim.' if is_torchs else ''}{kind.__name__}" if kind else None,
-        asks_for_foreach=any(one.defaults["foreach"] for one in live.optimizers_with("foreach")),
-        possible=frozenset(name for name, is_possible in possible.items() if is_possible),
-        is_compiled=is_compiled,
-        # cuDNN convolves in TF32 unless it is told not to.
-        is_coarse=is_narrow or uses_tf32 or (is_ampere and convolves),
-        uses_opencv="cv2" in sys.modules,
-    )
-
-
-def _is_off(live: LiveJob, option: str) -> bool:
-    groups = [group for one in live.optimizers_with(option) for group in one.param_groups]
-    by_default = option == "foreach" and live.device != "cpu"
-    return any(
-        not group.get("fused") and not (by_default if group[option] is None else group[option])
-        for group in groups
-    )
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def _uses_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    newer = getattr(matmul, "fp32_precision", None)  # once it is set, the older name may raise
-    return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
+    device: str = "cpu"
+    cores: int = 1
+    threads: int = 1
+    world_size: int = 1
+    framework: str | None = None  # "lightning", "transformers" or "fastai"
+    loader: LoaderInfo | None = None
+    models: tuple[str, ...] = ()  # as the user's code names them
+    optimizer: str | None = None  # its class
+    asks_for_foreach: bool = False  # which torch refuses together with `fused=True`
+    possible: frozenset[str] = frozenset()  # changes to the computing that are not made already
+    is_compiled: bool = False
+    is_coarse: bool = False  # it already computes with fewer bits than float32 has
+    uses_opencv: bool = False

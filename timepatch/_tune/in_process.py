@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -16,8 +17,8 @@ from timepatch._faults import contained
 from timepatch._frameworks.fastai import is_learner
 from timepatch._recording.liveness import descendants
 from timepatch._recording.rank import current_rank
-from timepatch._time_batch import learner as fastai_steps
 from timepatch._time_batch import model as plain_steps
+from timepatch._time_batch.learner import begin_fit, time_learner
 from timepatch._time_batch.state import NOT_RESTORED, State, preserved
 from timepatch._timings import Timings
 from timepatch._tune import internals
@@ -59,24 +60,30 @@ def tune(
             (float32 noise, or another random stream) or "precision" (fewer bits).
     """
     check(seconds, allow)
-    job = _job_for(model if learner is None else learner, loader, loss_fn, optimizer, step_fn)
     if current_rank().world_size > 1:
         raise ValueError("tune() can't keep several ranks in step; tune the job as one process")
+    job = job_for(model if learner is None else learner, loader, loss_fn, optimizer, step_fn)
     with warnings.catch_warnings(), internals.compiler_restored(), progress() as show:
         warnings.filterwarnings("ignore", module=r"torch\.")  # about settings that are only tried
-        with preserved(*job.roots) as job.state:
-            job.remember_the_rest()
+        with job as repeatable:
             try:
-                return Search(job, float(seconds), allow, show).run()
+                return Search(repeatable, float(seconds), allow, show).run()
             except CannotTune as error:
                 raise ValueError(f"tune() could not measure the unchanged job: {error}") from None
 
 
-def _job_for(subject: Any, loader: Any, loss_fn: Any, optimizer: Any, step_fn: Any) -> _Job:
+def job_for(
+    subject: Any,
+    loader: Any = None,
+    loss_fn: Any = None,
+    optimizer: Any = None,
+    step_fn: Any = None,
+) -> contextlib.AbstractContextManager[InProcessJob]:
+    """Leaving the block restores the state of training."""
     if is_learner(subject):
         if any(given is not None for given in (loader, loss_fn, optimizer, step_fn)):
             raise TypeError("tune(learner) takes its loader, loss and optimizer from the Learner")
-        return _LearnerJob(subject)
+        return _learner_job(subject)
     if not isinstance(subject, torch.nn.Module):
         raise TypeError(
             "tune() takes a fastai Learner, or a torch.nn.Module and its loader, not a "
@@ -91,26 +98,47 @@ def _job_for(subject: Any, loader: Any, loss_fn: Any, optimizer: Any, step_fn: A
             f"tune() reads the same batches many times, and a {type(batches).__name__} is used up; "
             "pass the loader itself, or a list of batches"
         )
-    return _ModelJob(subject, batches, loss_fn, optimizer, step_fn)
+    return _model_job(subject, batches, loss_fn, optimizer, step_fn)
 
 
-class _Job:
-    """Runs a plan, and puts the training state back."""
+@contextlib.contextmanager
+def _model_job(
+    model: Any, batches: Any, loss_fn: Any, optimizer: Any, step_fn: Any
+) -> Iterator[InProcessJob]:
+    def new_step(trial: Trial) -> Step:
+        if step_fn is not None:
+            return lambda batch: trial.saw_output(step_fn(batch))
+        plain_steps.set_mode(model, training=loss_fn is not None)
+        forward = model if loss_fn is not None else lambda x: trial.saw_output(model(x))
+        move = plain_steps.mover(model)
+        return functools.partial(plain_steps.take_step, forward, loss_fn, optimizer, move)
 
-    restarts = is_isolated = False
+    parts = {"loss_fn": loss_fn, "optimizer": optimizer, "step_fn": step_fn}
+    record = functools.partial(plain_steps.time_model, model, batches, **parts)
+    with plain_steps.preserved_job(model, batches, **parts) as state:
+        yield InProcessJob(state, batches, new_step, record)
+
+
+@contextlib.contextmanager
+def _learner_job(learner: Any) -> Iterator[InProcessJob]:
+    loader = learner.dls[0]
+
+    def new_step(trial: Trial) -> Step:
+        return begin_fit(learner, loader, _MOST_BATCHES, training=True)[0]
+
+    with preserved(learner, loader) as state:
+        yield InProcessJob(state, loader, new_step, functools.partial(time_learner, learner))
+
+
+@dataclass
+class InProcessJob:
+    """Runs a plan with the steps that `time_batch` takes, and puts the training state back."""
+
     state: State
-
-    def __init__(self, batches: Iterable[Any], *roots: Any) -> None:
-        self._batches, self.roots = batches, roots
-
-    def remember_the_rest(self) -> None:
-        """What `roots` do not lead to."""
-
-    def _prepare(self, trial: Trial) -> Step:
-        raise NotImplementedError
-
-    def _record(self, steps: int) -> Timings:
-        raise NotImplementedError
+    batches: Iterable[Any]
+    new_step: Callable[[Trial], Step]  # called as each run begins
+    time_batch: Callable[..., Timings]  # given `num_batch`
+    restarts = is_isolated = False
 
     def survey(self, plan: Plan) -> tuple[Measurement, Timings | None]:
         began, found = time.monotonic(), self.run(plan)
@@ -127,7 +155,7 @@ class _Job:
                 with warnings.catch_warnings():
                     # It is said once, when all trials are over.
                     warnings.filterwarnings("ignore", f"timepatch: {NOT_RESTORED} ")
-                    timings = self._record(steps)
+                    timings = self.time_batch(num_batch=steps)
                 return found, timings
         except CutShort:
             end_processes_since(before)
@@ -163,10 +191,10 @@ class _Job:
         return Measurement(failure=failure)
 
     def _train(self, trial: Trial, deadline: float) -> None:
-        step = self._prepare(trial)
+        step = self.new_step(trial)
         while True:
             done = trial.pace.steps
-            for batch in self._batches:
+            for batch in self.batches:
                 step(batch)
                 if trial.step_ended():
                     return
@@ -176,54 +204,3 @@ class _Job:
                     break
             if trial.pace.steps == done:
                 return
-
-
-class _ModelJob(_Job):
-    """Steps as `time_batch` takes them for a plain model."""
-
-    def __init__(
-        self, model: Any, batches: Iterable[Any], loss_fn: Any, optimizer: Any, step_fn: Any
-    ) -> None:
-        super().__init__(batches, model, loss_fn, optimizer, *plain_steps.loaders_behind(batches))
-        self._model, self._step_fn = model, step_fn
-        self._loss_fn, self._optimizer = loss_fn, optimizer
-
-    def remember_the_rest(self) -> None:
-        self.state.remember_sources(self._batches)
-        self.state.remember_step(self._step_fn)
-
-    def _prepare(self, trial: Trial) -> Step:
-        model = self._model
-        if self._step_fn is not None:
-            return lambda batch: trial.saw_output(self._step_fn(batch))
-        plain_steps.set_mode(model, training=self._loss_fn is not None)
-        move = plain_steps.mover(model)
-        forward = model if self._loss_fn is not None else lambda x: trial.saw_output(model(x))
-        return functools.partial(
-            plain_steps.take_step, forward, self._loss_fn, self._optimizer, move
-        )
-
-    def _record(self, steps: int) -> Timings:
-        parts = {"loss_fn": self._loss_fn, "optimizer": self._optimizer, "step_fn": self._step_fn}
-        return plain_steps.time_model(self._model, self._batches, num_batch=steps, **parts)
-
-
-class _LearnerJob(_Job):
-    """Steps of a Learner, with only the callbacks that shape a batch."""
-
-    def __init__(self, learner: Any) -> None:
-        super().__init__(learner.dls[0], learner, learner.dls[0])
-        self._learner = learner
-
-    def _prepare(self, trial: Trial) -> Step:
-        learner = self._learner
-        torch.set_grad_enabled(True)
-        learner.cbs = learner.cbs.filter(lambda one: fastai_steps.shapes_the_batch(learner, one))
-        for callback in learner.cbs:
-            fastai_steps.silence_reporting(learner, callback)
-        fastai_steps.begin_fit(learner, self._batches, "train", _MOST_BATCHES)
-        numbers = itertools.count()
-        return lambda batch: learner.one_batch(next(numbers), batch)
-
-    def _record(self, steps: int) -> Timings:
-        return fastai_steps.time_learner(self._learner, num_batch=steps)

@@ -15,9 +15,9 @@ from timepatch._analysis.rules.worker_count import LEAST_BATCHES_EACH, STARTING_
 from timepatch._faults import contained
 from timepatch._recording.gradients import NO_OPTIMIZER
 from timepatch._recording.stages import LOADING
-from timepatch._tune import changes, remedies
+from timepatch._tune import changes
 from timepatch._tune.changes import Change
-from timepatch._tune.job_facts import Facts, LoaderInfo
+from timepatch._tune.facts import Facts, LoaderInfo
 from timepatch._tune.plan import Measurement
 
 if TYPE_CHECKING:
@@ -29,9 +29,6 @@ _NEAR_THE_BEST = 1.05  # times the best predicted step: not worth more processes
 _LONG_SHOT = 0.03  # the promise of a cheap trial that nothing speaks for
 _UNMEASURED = 0.3  # that of a finding which gives no saving
 _OPTIMIZER_SHARE = 0.2  # of the computing, where there is no recording
-# The share of its stages that each change saves on a job that it suits.
-_SAVES = {"fused": 0.7, "foreach": 0.3, "channels_last": 0.15, "autotuner": 0.1, "compile": 0.2}
-_SAVES |= {"autocast": 0.4, "tf32": 0.4}
 
 # By the key of a finding's action.
 _ACTIONS: dict[str, Change] = {
@@ -43,8 +40,8 @@ _ACTIONS: dict[str, Change] = {
     "OMP_NUM_THREADS": changes.WorkerThreads(),
     "persistent_workers": changes.PersistentWorkers(),
     "pin_memory": changes.PinMemory(),
-    "autocast": remedies.AutocastOff(),
-    "deterministic": remedies.DeterminismOff(),
+    "autocast": changes.AutocastOff(),
+    "deterministic": changes.DeterminismOff(),
 }
 # These are offered anyway where they can be made, so a finding only raises their promise.
 _IF_POSSIBLE: dict[str, Change] = {
@@ -76,7 +73,7 @@ def _advised(baseline: Timings) -> Iterator[tuple[Change, float]]:
 def _change_for(key: str, value: Any, code: str, baseline: Timings) -> Change | None:
     if key == "requires_grad":
         parts = baseline.environment["wasted_gradients"][NO_OPTIMIZER]["parts"]
-        return remedies.Freeze(tuple(parts.items()))
+        return changes.Freeze(tuple(parts.items()))
     if key == "num_threads":
         return changes.Threads(value)
     if key == "num_workers" and code != "loader_starved":  # that one is predicted below
@@ -97,20 +94,18 @@ def _optimizer_share(baseline: Timings | None) -> float:
 def _of_computing(facts: Facts, share: float, optimizer: float) -> dict[Change, float]:
     if facts.device != "cpu":  # the host's time says little about the device's
         optimizer = max(optimizer, _OPTIMIZER_SHARE)
+    model = 1 - optimizer
+    # With the share of the computing that each saves on a job that it suits.
     by_name = {
-        "fused": (changes.OptimizerKernel("fused"), optimizer),
-        "foreach": (changes.OptimizerKernel("foreach"), optimizer),
-        "channels_last": (changes.ChannelsLast(), 1 - optimizer),
-        "autotuner": (changes.CudnnAutotuner(), 1 - optimizer),
-        "compile": (changes.Compile(), 1 - optimizer),
-        "autocast": (changes.Autocast(facts.device), 1 - optimizer),
-        "tf32": (changes.TensorFloat32(), 1 - optimizer),
+        "fused": (changes.OptimizerKernel("fused"), 0.7 * optimizer),
+        "foreach": (changes.OptimizerKernel("foreach"), 0.3 * optimizer),
+        "channels_last": (changes.ChannelsLast(), 0.15 * model),
+        "autotuner": (changes.CudnnAutotuner(), 0.1 * model),
+        "compile": (changes.Compile(), 0.2 * model),
+        "autocast": (changes.Autocast(facts.device), 0.4 * model),
+        "tf32": (changes.TensorFloat32(), 0.4 * model),
     }
-    found = {
-        change: share * part * _SAVES[name]
-        for name, (change, part) in by_name.items()
-        if name in facts.possible
-    }
+    found = {one: share * saves for name, (one, saves) in by_name.items() if name in facts.possible}
     counts = {1, max(facts.cores // 2, 1), facts.cores} if facts.device == "cpu" else {1}
     for count in sorted(counts - {facts.threads}):
         is_off = facts.threads > facts.cores or (facts.device == "cpu" and count > facts.threads)

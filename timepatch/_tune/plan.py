@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from timepatch._tune.changes import Change
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 
 if TYPE_CHECKING:
     from timepatch._timings import Timings
@@ -92,7 +92,7 @@ class CannotTune(ValueError):
     """The unchanged job can't be measured."""
 
 
-class Job(Protocol):
+class RepeatableJob(Protocol):
     """Training that can be run again and again from the same start."""
 
     restarts: bool  # whether each run has a new process

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from timepatch._analysis import units
 from timepatch._tune.changes import IDENTICAL, LEVELS, PRECISION, ROUNDING, Change
 from timepatch._tune.data_check.check import copying
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.plan import Fingerprint
 
 

@@ -22,7 +22,7 @@ from timepatch._tune.bench import Bench, OutOfTime
 from timepatch._tune.changes import LEVELS, Compile, PersistentWorkers, Workers
 from timepatch._tune.moves import SLIGHT, Moves
 from timepatch._tune.offers import WORTH_A_TRIAL, offers
-from timepatch._tune.plan import UNCHANGED, Config, Job
+from timepatch._tune.plan import UNCHANGED, Config, RepeatableJob
 from timepatch._tune.results import Results
 from timepatch._tune.samples import Samples, Speedup
 from timepatch._tune.trials import Trials, summarise
@@ -53,7 +53,7 @@ class Search:
 
     def __init__(
         self,
-        job: Job,
+        job: RepeatableJob,
         seconds: float,
         allow: str,
         show: Callable[[str], None] = lambda text: None,

@@ -13,12 +13,12 @@ from timepatch._capture import torch_internals
 from timepatch._patching.imports import ImportWatcher
 from timepatch._patching.interrupts import uninterrupted
 from timepatch._patching.patches import Patch, suspended
-from timepatch._tune import facts
+from timepatch._tune import inspection
 from timepatch._tune.changes import in_order
 from timepatch._tune.data_check.reader import Reader
+from timepatch._tune.facts import Facts, LoaderInfo
 from timepatch._tune.fingerprints import Fingerprinter
 from timepatch._tune.internals import never_compiled
-from timepatch._tune.job_facts import Facts, LoaderInfo
 from timepatch._tune.live_job import LiveJob, stop_workers
 from timepatch._tune.pace import Feed, Pace
 from timepatch._tune.plan import Measurement, Plan
@@ -109,7 +109,7 @@ class Trial:
             change.after_first_step(self.live)
         if self._plan.is_first:
             with self.pace.paused():
-                self._facts = facts.describe(
+                self._facts = inspection.describe(
                     self.live, self._names, self._loader, uses_autocast=self._uses_autocast
                 )
 
@@ -122,8 +122,8 @@ class Trial:
             self._on_sight(module)
             if next(module.parameters(), None) is not None:
                 models.append(module)
-                self.live.framework, self.live.trainer = facts.running_framework()
-                self._names += [facts.name_of(module)] if self._plan.is_first else []
+                self.live.framework, self.live.trainer = inspection.running_framework()
+                self._names += [inspection.name_of(module)] if self._plan.is_first else []
         self._uses_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")))
         # Accelerate enters autocast inside the call.
         self._uses_autocast |= "_original_forward" in vars(module)
@@ -155,12 +155,12 @@ class Trial:
     def _begin_pass(self, original: Any, loader: Any) -> Any:
         # In the first run, the training loader is the last to give a batch before a step ends.
         is_undecided = self._plan.is_first and not self.pace.steps
-        is_ours = self._loader is not None and facts.key_of(loader) == self._loader.key
+        is_ours = self._loader is not None and inspection.key_of(loader) == self._loader.key
         if torch.utils.data.get_worker_info():
             return original(loader)
         if not (is_undecided or is_ours):
             return self._reader.other_pass(original(loader)) if self._reader else original(loader)
-        settings = facts.settings_of(loader)
+        settings = inspection.settings_of(loader)
         if loader not in self._changed_loaders:
             self._changed_loaders.add(loader)
             with uninterrupted():
@@ -171,7 +171,7 @@ class Trial:
                 torch.default_generator.manual_seed(self._plan.shuffle_seed)
         if self._reader:
             return self._reader.training_pass(original, loader)
-        info = facts.describe_loader(loader) if is_undecided else self._loader
+        info = inspection.describe_loader(loader) if is_undecided else self._loader
         assert info is not None
         workers = settings.num_workers
         ahead = workers * (settings.prefetch_factor or 0)

@@ -15,7 +15,7 @@ from timepatch._timings import Timings
 from timepatch._tune.bench import UNSEEN_LOOP, Bench, described
 from timepatch._tune.changes import Change, PastedLine, PersistentWorkers, in_order
 from timepatch._tune.data_check.check import copying
-from timepatch._tune.job_facts import Facts
+from timepatch._tune.facts import Facts
 from timepatch._tune.plan import UNCHANGED, Config
 from timepatch._tune.results import Results
 from timepatch._tune.samples import Samples, Speedup

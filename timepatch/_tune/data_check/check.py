@@ -9,7 +9,7 @@ from timepatch._tune.changes import Change, PersistentWorkers, Workers
 from timepatch._tune.data_check import verdicts
 from timepatch._tune.data_check.readings import COMPARED_EPOCHS, LoaderOutput, ReadingPlan
 from timepatch._tune.data_check.verdicts import Objection, not_shown
-from timepatch._tune.job_facts import LoaderInfo
+from timepatch._tune.facts import LoaderInfo
 from timepatch._tune.plan import UNCHANGED, Config, Measurement
 
 # Shares of the search's time: to read the start of an epoch, and a whole epoch of a stream.

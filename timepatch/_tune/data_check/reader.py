@@ -16,7 +16,7 @@ from timepatch._capture.loader import dataset_state
 from timepatch._capture.loader.generators import Generator
 from timepatch._capture.loader.loader_internals import NEXT_INDICES
 from timepatch._capture.torch_internals import dataset_of
-from timepatch._tune import facts
+from timepatch._tune import inspection
 from timepatch._tune.data_check import internals
 from timepatch._tune.data_check.fetching import Described, WorkerStart, seed_fetchers
 from timepatch._tune.data_check.generators import (
@@ -73,7 +73,7 @@ class Reader:
         return itertools.islice(iterator, _FOR_THE_LOOP) if is_between else iterator
 
     def training_pass(self, begin: Callable[[Any], Any], loader: Any) -> Iterator[Any]:
-        settings = facts.settings_of(loader)
+        settings = inspection.settings_of(loader)
         if loader not in self._prepared:
             self._prepared.add(loader)
             start = WorkerStart(settings.worker_init_fn, self._plan.is_whole)
@@ -113,7 +113,7 @@ class Reader:
         batches, held = self._epoch.batches, self._read(loader, iterator)
         self._epoch.set_by_reading += self._changes(loader)
         # A Trainer that knows the length never asks for more than that.
-        while held and len(batches) != facts.length_of(loader):
+        while held and len(batches) != inspection.length_of(loader):
             if self._has_trained and len(batches) >= _FOR_THE_LOOP:
                 break
             yield held[0]
@@ -134,7 +134,7 @@ class Reader:
         plan, epoch, epochs = self._plan, self._epoch, self.reading.epochs
         if len(epochs) < COMPARED_EPOCHS:
             by_steps = self._changes(loader)
-            epoch.set_by_the_loop += by_steps if facts.settings_of(loader).num_workers else []
+            epoch.set_by_the_loop += by_steps if inspection.settings_of(loader).num_workers else []
             is_too_long = plan.is_whole and epochs and not epochs[0].is_whole
             until = time.monotonic() + (0.0 if is_too_long else plan.seconds[len(epochs)])
             while len(epoch.batches) < _LEAST_BATCHES or time.monotonic() < until:
@@ -150,7 +150,7 @@ class Reader:
         if len(epochs) == COMPARED_EPOCHS:
             self._until = time.monotonic() + plan.later_seconds
         self._is_done, self._iterator = time.monotonic() >= self._until, None
-        if not facts.settings_of(loader).persistent_workers:
+        if not inspection.settings_of(loader).persistent_workers:
             stop_workers(iterator)
         seed_all(generators({}), -len(epochs))  # for what the script draws between epochs
 
@@ -172,7 +172,7 @@ class Reader:
     @contextlib.contextmanager
     def _watching_files(self, loader: Any) -> Iterator[None]:
         """This process only waits for its workers, so it is they who move its files."""
-        has_workers = facts.settings_of(loader).num_workers > 0
+        has_workers = inspection.settings_of(loader).num_workers > 0
         positions = dataset_state.positions(dataset_state.open_descriptors() if has_workers else ())
         yield
         self.reading.shares_a_file |= bool(dataset_state.moved(positions))
