@@ -26,11 +26,12 @@ def rate_of_a_large_model(backend):
     report = timepatch.time_batch(model, [x], step_fn=step).report().to_dict()
     found, product = report["rates"], 2 * len(x) * side * side
     passed = found["flops"] == (3 * 4 - 1) * product and found["precision"] == "bfloat16"
-    seen = f"{found['rate'] / 1e12:.0f} of {found['matrix_product'] / 1e12:.0f} TFLOP/s"
-    if backend.is_real:
+    is_possible, seen = _beside_the_product(found)
+    passed &= is_possible
+    if backend.is_real and is_possible:
         own = _product_rate(x[:side].bfloat16())
         passed &= near(found["matrix_product"], own, _MOST_ERROR)
-        passed &= found["rate"] < (1 + _MOST_ERROR) * own and "simply large" in report["verdict"]
+        passed &= "simply large" in report["verdict"]
         seen += f"; a product by stopwatch {own / 1e12:.0f}; {report['verdict']}"
     return Outcome(passed, seen)
 
@@ -45,9 +46,17 @@ def rate_of_convolutions(backend):
     has_tf32 = backend.is_real and torch.cuda.is_tf32_supported()
     passed = found["precision"] == ("TF32" if has_tf32 else "float32")
     passed &= timings.layers()["flops"].iloc[1] == 2 * x.numel() * width * 9
-    passed &= found["rate"] < (1 + _MOST_ERROR) * found["matrix_product"]
-    rates = f"{found['rate'] / 1e12:.0f} of {found['matrix_product'] / 1e12:.0f} TFLOP/s"
-    return Outcome(passed, f"{rates} in {found['precision']}")
+    is_possible, seen = _beside_the_product(found)
+    return Outcome(passed and is_possible, f"{seen} in {found['precision']}")
+
+
+def _beside_the_product(rates):
+    """No model is much faster than a bare product. A report leaves out one that is far slower."""
+    model, product = rates["rate"], rates["matrix_product"]
+    if product is None:
+        return Outcome(False, f"{model / 1e12:.0f} TFLOP/s, and no product to compare")
+    seen = f"{model / 1e12:.0f} of {product / 1e12:.0f} TFLOP/s"
+    return Outcome(model < (1 + _MOST_ERROR) * product, seen)
 
 
 def _product_rate(matrix):

@@ -9,7 +9,6 @@ import simulated_device
 import torch
 
 import timepatch
-from timepatch._capture import machine_rate
 from timepatch._tune import search
 from timepatch._tune.changes import Autocast
 
@@ -33,12 +32,21 @@ def test_the_job_gets_its_answer(check, fake, monkeypatch):
 
 
 @pytest.mark.parametrize("check", gpu.RATES, ids=lambda check: check.__name__)
-def test_a_check_of_rates_passes(check, monkeypatch):
-    measured = machine_rate._measured
-    # A product that was paused could seem slower than the model.
-    monkeypatch.setattr(machine_rate, "_measured", lambda *key: measured(*key)._replace(rate=1e13))
+@pytest.mark.parametrize(("share", "expected"), [(0.9, "ok"), (1.4, "FAILED"), (3, "FAILED")])
+def test_a_check_of_rates_fails_if_the_model_seems_to_outrun_the_machine(
+    check, share, expected, monkeypatch
+):
+    time_batch = timepatch.time_batch
+
+    def at_that_share_of_the_product(*job, **options):
+        timings = time_batch(*job, **options)
+        rate = timings.report().to_dict()["rates"]["rate"]
+        timings._recording().environment["matrix_product"]["rate"] = rate / share
+        return timings
+
+    monkeypatch.setattr(timepatch, "time_batch", at_that_share_of_the_product)
     result, seen = gpu.attempt(check, Simulated())
-    assert result == "ok", seen
+    assert result == expected and "TFLOP/s" in seen, seen
 
 
 def test_the_check_of_fewer_bits_passes(monkeypatch):
