@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from gpu_checks.backends import CannotRun, Cuda, Simulated, need_a_card
 from gpu_checks.causes import CAUSES
+from gpu_checks.driver import DRIVER
 from gpu_checks.jobs import JOBS
 from gpu_checks.models import MODELS
 from gpu_checks.monitoring import MONITORING
@@ -48,7 +49,7 @@ def cuda_tests(backend):
 
 CHECKS = {
     check.__name__: check
-    for check in (cuda_tests, *MODELS, *RATES, *MONITORING, *TUNING, *CAUSES, *JOBS)
+    for check in (cuda_tests, *MODELS, *DRIVER, *RATES, *MONITORING, *TUNING, *CAUSES, *JOBS)
 }
 
 

@@ -46,7 +46,8 @@ def test_a_check_of_rates_fails_if_the_model_seems_to_outrun_the_machine(
 
     monkeypatch.setattr(timepatch, "time_batch", at_that_share_of_the_product)
     result, seen = gpu.attempt(check, Simulated())
-    assert result == expected and "TFLOP/s" in seen, seen
+    assert result == expected, seen
+    assert "TFLOP/s" in seen  # and so it did not just raise
 
 
 def test_the_check_of_fewer_bits_passes(monkeypatch):
@@ -68,7 +69,8 @@ def test_the_check_of_fewer_bits_passes(monkeypatch):
 
 
 def test_what_only_a_card_can_show_is_skipped_and_never_passed():
-    results = {gpu.attempt(check, Simulated()) for check in (*gpu.CAUSES, *gpu.MODELS)}
+    checks = *gpu.CAUSES, *gpu.MODELS, *gpu.DRIVER
+    results = {gpu.attempt(check, Simulated()) for check in checks}
     assert results == {("skipped", "needs a real GPU")}
 
 
