@@ -14,7 +14,7 @@ import torch
 from timepatch._capture import torch_internals
 from timepatch._capture.discovery import roles
 from timepatch._capture.methods.timers import Scope, Timer, Timers
-from timepatch._capture.runtime.gaps import Gaps
+from timepatch._capture.runtime.replaced_timers import ReplacedTimers
 from timepatch._capture.workers.processes import Processes
 from timepatch._faults import contained
 from timepatch._patching.identity import Reference, reference
@@ -163,7 +163,7 @@ def _untime(target: Any, name: str) -> Recorder:
             )
         recorder = timed.recorder
         with contained("check that every timer was in place"):
-            recorder._session.probe(Gaps).collect()  # the last chance for this timer
+            recorder._session.probe(ReplacedTimers).collect()  # the last chance for this timer
         recorder._session.undo_last.run(timed)
         recorder._session.probe(Timers).remove(timed.subject(), timed.timer.site)
         recorder._session.sites.retire(timed.timer.site)

@@ -34,10 +34,10 @@ from timepatch._capture.runtime.compiler import HiddenFrames
 from timepatch._capture.runtime.environment import Environment
 from timepatch._capture.runtime.exchanges import Exchanges
 from timepatch._capture.runtime.exports import Exports
-from timepatch._capture.runtime.gaps import Gaps
 from timepatch._capture.runtime.garbage import GarbageCollection
 from timepatch._capture.runtime.overhead import Overhead
 from timepatch._capture.runtime.picklers import Picklers
+from timepatch._capture.runtime.replaced_timers import ReplacedTimers
 from timepatch._capture.runtime.switches import Switches
 from timepatch._capture.workers.child import Child
 from timepatch._capture.workers.processes import Processes
@@ -51,7 +51,7 @@ PROBES = (
     Operators,
     Lines,
     Environment,
-    Gaps,
+    ReplacedTimers,
     Processes,
     Child,
     Timers,

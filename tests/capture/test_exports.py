@@ -181,18 +181,12 @@ def test_calls_made_while_a_model_is_traced_are_timed_but_not_the_tracers():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_timed_methods_and_functions_can_be_scripted():
-    model, idle = Scripted(), threading.Event()
-    bystander = threading.Thread(target=idle.wait)
+    model = Scripted()
     with time_method_class(Scripted, "forward") as recorder:
         time_method(double, "__call__", recorder=recorder)
         time_method(math, "sqrt", recorder=recorder)
-        bystander.start()
-        try:
-            assert torch.jit.script(model)(torch.ones(1)).item() == 4
-        finally:
-            idle.set()
-            bystander.join()
-    assert "lifted" in recorder.environment["not_measured"]["Scripted.forward"]
+        assert torch.jit.script(model)(torch.ones(1)).item() == 4
+    assert not recorder.environment["not_measured"]
 
 
 def test_a_shielded_import_lifts_only_the_stand_ins_in_its_own_package(tmp_path, monkeypatch):

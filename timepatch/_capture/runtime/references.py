@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from timepatch._capture.code_names import names_in
+from timepatch._capture.memory.variables import is_ours
 
 # A wrapper is a few references away from what it wraps. This many take a few milliseconds.
 _MOST_OBJECTS = 2000
@@ -33,7 +34,7 @@ def may_call(value: Any, wanted: Collection[int], holder: Any) -> bool:
             if id(found) in wanted or len(seen) > _MOST_OBJECTS:
                 return True
             is_new, seen[id(found)] = id(found) not in seen, found
-            if not is_new or _is_ours(found):
+            if not is_new or is_ours(found):  # a recorder leads to every patch, and calls none
                 continue
             if (inner := _behind_mock(found)) is not None:
                 waiting += inner
@@ -60,11 +61,6 @@ def _behind_mock(value: Any) -> list[Any] | None:
     if not issubclass(type(value), mock_class):
         return None
     return [value.side_effect, vars(value).get("_mock_wraps")]
-
-
-def _is_ours(value: Any) -> bool:
-    """A recorder leads to every patch, and calls none."""
-    return str(type(value).__module__).startswith("timepatch.")
 
 
 def _namespaces_of(holder: Any) -> list[Any]:

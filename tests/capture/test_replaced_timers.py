@@ -13,7 +13,7 @@ from planted import Net, Numbers, Pairs, counts, sgd, train, unmeasured
 from torch.utils.data import DataLoader
 
 from timepatch import profile, time_method, time_method_class, untime_method
-from timepatch._capture.runtime import gaps
+from timepatch._capture.runtime import replaced_timers
 from timepatch._patching import patches
 
 
@@ -56,8 +56,8 @@ def test_a_wrapper_that_was_overwritten_and_collected_is_reported():
 
 
 def test_a_gap_that_closes_again_is_reported(monkeypatch):
-    monkeypatch.setattr(gaps, "_CHECK_EVERY", 0)
-    monkeypatch.setattr(gaps, "_SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(replaced_timers, "_CHECK_EVERY", 0)
+    monkeypatch.setattr(replaced_timers, "_SHARE_OF_TIME", float("inf"))
     with time_method(task := Task(), "work") as recorder:
         for step in range(12):
             with mock.patch.object(Task, "work") if step == 7 else mock.MagicMock():
@@ -155,13 +155,14 @@ def test_an_ordinary_run_has_no_gap():
     assert not unmeasured(recorder)
 
 
-def test_a_brief_mock_is_noted_in_a_program_with_no_steps():
+def test_a_mock_that_goes_round_our_timer_is_noted():
     dataset, original = Numbers(4), Numbers.__getitem__
-    with time_method(dataset, "__getitem__") as recorder:
-        with mock.patch.object(Numbers, "__getitem__", autospec=True, side_effect=original):
-            dataset[0]
-        dataset[1]
-    assert list(recorder.environment["not_measured"]) == ["Numbers.__getitem__"]
+    with (
+        time_method(dataset, "__getitem__") as recorder,
+        mock.patch.object(Numbers, "__getitem__", autospec=True, side_effect=original),
+    ):
+        dataset[0]
+        assert list(recorder.environment["not_measured"]) == ["Numbers.__getitem__"]
 
 
 def test_a_mock_that_still_calls_our_timer_is_no_gap():
@@ -170,8 +171,8 @@ def test_a_mock_that_still_calls_our_timer_is_no_gap():
         timed = Numbers.__getitem__
         with mock.patch.object(Numbers, "__getitem__", autospec=True, side_effect=timed):
             dataset[0]
+            assert not recorder.environment["not_measured"]
     assert len(recorder.to_dataframe()) == 1
-    assert not recorder.environment["not_measured"]
 
 
 @pytest.mark.parametrize("goes_round", [False, True])
