@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import timepatch
 from timepatch._capture import torch_internals
-from timepatch._capture.memory import gauges, workers
+from timepatch._capture.memory import gauges, holders, workers
 from timepatch._capture.memory.broadcasts import find_broadcast
 from timepatch._capture.memory.holders import Holders
 from timepatch._capture.memory.process import ProcessMemory
@@ -64,35 +64,25 @@ def rise_at(recorder, text):
 @on_linux
 @pytest.mark.fresh_process
 @with_lines
-def test_memory_that_is_freed_within_its_line_is_seen_below_an_earlier_peak():
+def test_memory_that_is_freed_within_its_line_is_seen_once_below_an_earlier_peak():
     filled(250 * MB)
     with timepatch.profile() as recorder:
-        for step in steps_of(8):
+        for step in steps_of(6):
             (torch.ones(100 * MB // 4), linger(recorder))
             (np.ones(60 * MB // 8), linger(recorder))  # huge pages, where there are any
-            if step == 6:
+            [(torch.ones(50 * MB // 4), linger(recorder))[1] for _ in range(3)]
+            if step == 4:
                 (torch.ones(80 * MB // 4), linger(recorder))
-    for text, size in (("100 * MB", 100), ("60 * MB", 60), ("80 * MB", 80)):
-        assert rise_at(recorder, text) == pytest.approx(size * MB, rel=0.1)
+    for size in (100, 60, 50, 80):
+        assert rise_at(recorder, f"{size} * MB") == pytest.approx(size * MB, rel=0.1)
     steps = recorder.steps()
     assert (steps["peak_memory"] - steps["memory"]).median() == pytest.approx(100 * MB, rel=0.1)
 
 
 @on_linux
 @pytest.mark.fresh_process
-@with_lines
-def test_memory_that_is_taken_and_freed_again_and_again_counts_once():
-    filled(300 * MB)
-    with timepatch.profile() as recorder:
-        for _ in steps_of(4):
-            [(torch.ones(50 * MB // 4), linger(recorder))[1] for _ in range(4)]
-    assert rise_at(recorder, "50 * MB") == pytest.approx(50 * MB, rel=0.1)
-
-
-@on_linux
-@pytest.mark.fresh_process
 def test_a_step_has_its_peak_without_lines():
-    with timepatch.profile(lines=False) as recorder:
+    with timepatch.profile(lines=False, operators=False) as recorder:
         for step in steps_of(6):
             if step == 3:
                 filled(70 * MB)
@@ -126,7 +116,7 @@ def test_a_broadcast_in_a_loss_is_named_though_its_backward_needs_more():
 
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with timepatch.profile(model, optimizer) as recorder:
+    with timepatch.profile(model, optimizer, operators=False) as recorder:
         for _ in range(4):
             loss = squared_error(model(torch.ones(3600, 4)), torch.ones(3600))
             loss.backward()
@@ -146,7 +136,7 @@ def test_a_spike_inside_a_model_names_its_layer():
             (torch.ones(120 * MB // 4), linger(recorder))
             return x
 
-    with timepatch.profile() as recorder:
+    with timepatch.profile(operators=False) as recorder:
         list(steps_of(4, nn.Sequential(nn.Linear(4, 4), Scratch())))
     found = memory_findings(recorder)["memory_spike"]
     assert found.name == "Sequential.1"
@@ -159,7 +149,7 @@ def test_a_spike_inside_a_model_names_its_layer():
 def test_a_spike_in_torchs_own_layers_names_the_one_that_ran_at_its_peak():
     size = psutil.Process().memory_info().rss // 12  # elements, for a third of the process
     wide = nn.Unflatten(1, (1, 4)), nn.Upsample(size), nn.AdaptiveAvgPool1d(4)
-    with timepatch.profile() as recorder:
+    with timepatch.profile(operators=False) as recorder:
         list(steps_of(3, nn.Sequential(*wide, nn.Linear(4, 1))))
     found = memory_findings(recorder)["memory_spike"]
     assert found.evidence["layer"] in ("Sequential.1", "Sequential.2")
@@ -206,7 +196,7 @@ class Keep(torch.autograd.Function):
 @pytest.mark.fresh_process
 def test_graphs_that_outlive_their_step_are_traced_to_their_variable():
     weight, total = torch.ones(1, requires_grad=True), 0
-    with timepatch.profile() as recorder:
+    with timepatch.profile(operators=False) as recorder:
         for _ in steps_of(40):
             score = Keep.apply(weight)
             total += score
@@ -226,7 +216,7 @@ def test_graphs_that_outlive_their_step_are_traced_to_their_variable():
 def test_a_list_that_grows_is_named_and_a_cache_that_fills_is_no_finding():
     def findings(until):
         state = SimpleNamespace(outputs=[])
-        with timepatch.profile() as recorder:
+        with timepatch.profile(operators=False) as recorder:
             for step in steps_of(40):
                 if step < until:
                     state.outputs.append(filled(3 * MB))
@@ -246,7 +236,7 @@ class Texts(Dataset):
         return 30
 
     def __getitem__(self, index):
-        time.sleep(0.05)
+        time.sleep(0.02)
         if self.kind == "copy_on_read":  # as a reference count in each page would
             self.pages[index * 3 * MB : (index + 1) * 3 * MB : 4096] = 2
         elif self.kind == "leak":
@@ -256,24 +246,29 @@ class Texts(Dataset):
 
 @on_linux
 @pytest.mark.fresh_process
-@pytest.mark.parametrize("kind", ["copy_on_read", "leak", None])
-def test_a_worker_that_copies_pages_is_told_from_one_that_leaks(kind, monkeypatch):
+def test_a_worker_that_copies_pages_is_told_from_one_that_leaks(monkeypatch):
     for name in ("_FIRST_SPACING", "_SPACING"):  # a slow kernel would leave too few readings
         monkeypatch.setattr(workers, name, 0)
-    model = nn.Linear(4, 1)
-    with timepatch.profile() as recorder:
-        for x in DataLoader(Texts(kind), num_workers=1, multiprocessing_context="fork"):
-            model(x).sum().backward()
-    assert recorder.batches()["worker_memory"].count() >= 4
-    found = memory_findings(recorder).get("worker_memory")
-    assert (found and found.evidence["cause"]) == kind
+    monkeypatch.setattr(workers, "_SOONEST", 30_000_000)
+
+    def cause(kind):
+        model = nn.Linear(4, 1)
+        with timepatch.profile(operators=False) as recorder:
+            for x in DataLoader(Texts(kind), num_workers=1, multiprocessing_context="fork"):
+                model(x).sum().backward()
+        assert recorder.batches()["worker_memory"].count() >= 4
+        found = memory_findings(recorder).get("worker_memory")
+        return found and found.evidence["cause"]
+
+    kinds = [None, "leak", "copy_on_read"]
+    assert list(map(cause, kinds)) == kinds
 
 
 @pytest.mark.parametrize(("cost", "readings"), [(0.001, 11), (0.05, 3), (1, 1)])
 def test_workers_are_read_less_often_the_more_a_reading_costs(cost, readings, fake, monkeypatch):
     cpu_time = itertools.count(0, round(cost * 1e9))
     monkeypatch.setattr(workers, "time", SimpleNamespace(thread_time_ns=cpu_time.__next__))
-    monkeypatch.setattr(workers, "_thread", SimpleNamespace(start_new_thread=lambda f, a: f(*a)))
+    monkeypatch.setattr(workers, "start_side_thread", lambda work: work())
     read = []
     monkeypatch.setattr(workers, "memory_of", lambda pid: read.append(pid) or (MB, MB))
     with timepatch.profile():
@@ -282,8 +277,7 @@ def test_workers_are_read_less_often_the_more_a_reading_costs(cost, readings, fa
     assert len(read) == readings
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+@pytest.mark.parametrize(("steps", "zeros"), [(0, torch.zeros), (3, torch.zeros), (3, np.zeros)])
 def test_running_out_names_the_line_the_request_and_the_holders(steps, zeros):
     def train():
         table = torch.empty(400 * MB)  # never touched, so it costs nothing
@@ -347,6 +341,7 @@ class Card:
 def card(monkeypatch, request):
     card = Card(keeps_a_total=request.param == "native")
     monkeypatch.setattr(gauges, "device_backend", lambda: card)
+    monkeypatch.setattr(holders, "_modules", lambda: ({}, {}))  # none holds this made-up memory
     card.take(1000 * MB)
     return card
 

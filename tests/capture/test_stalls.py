@@ -115,10 +115,11 @@ def test_with_no_workers_the_loop_has_the_index_in_the_loaders_dataset(stall):
     assert own_state() == before
 
 
-def test_a_worker_that_holds_the_gil_is_said_to_give_no_answer(stall):
+def test_a_worker_that_holds_the_gil_is_said_to_give_no_answer(stall, monkeypatch):
     def is_silent(beat):
-        return beat.steps >= 5 and beat.workers[0].silent and beat.workers[0].unmoved >= 2
+        return beat.steps >= 5 and beat.workers[0].silent and beat.workers[0].unmoved >= 0.3
 
+    monkeypatch.setattr(status, "_UNMOVED", 0.3)
     beat = stall(is_silent, holds_gil=True, num_workers=1)
     assert beat.workers[0].location is None
     assert "Worker 0 gives no answer" in said(beat)
@@ -141,6 +142,7 @@ def test_a_stall_stays_in_the_recording(tmp_path, monkeypatch, workers, monitore
             os.close(os.open(pipe, os.O_WRONLY))
             pipe.unlink()
 
+    monkeypatch.setattr(watch, "_SHORTEST_STALL", 0.1)
     monkeypatch.setattr(watch.StallWatch, "places", looking)
     monkeypatch.setattr(watch.StallWatch, "_note", noting)
     model = torch.nn.Linear(4, 1)
@@ -176,6 +178,10 @@ def test_the_line_at_which_a_suspended_job_wakes_is_not_blamed(
     assert len(made) == looks
 
 
+def test_looks_get_rarer_as_a_run_gets_longer():
+    assert list(map(watch._time_between_looks, (0, 100, 10_000))) == [0.25, 0.5, 1.0]
+
+
 def under_run():
     return profile_targets((), budget=0.05, operators=False)
 
@@ -208,17 +214,19 @@ def test_the_rank_that_is_elsewhere_comes_first():
 
 
 def test_a_long_step_is_no_stall_where_steps_are_long(tmp_path, monkeypatch):
+    def is_paced(beat):
+        return beat.usual_step and 0.05 < beat.quiet < 0.8
+
     beats = []
     monkeypatch.setattr(pulse, "write_heartbeat", lambda _, beat: beats.append(beat))
     monkeypatch.setattr(pulse, "_LOOK_EVERY", 0.02)
     monkeypatch.setattr(pulse, "_SHORTEST_STALL", 0.05)
+    monkeypatch.setattr(watch, "_SHORTEST_STALL", 0.04)
     with timepatch.monitor(tmp_path, every=0.02):
-        for _ in range(5):
-            time.sleep(0.5)
+        while not any(map(is_paced, beats)):
+            time.sleep(0.3)
             timepatch.step()
-    paced = [beat for beat in beats if beat.usual_step and 0.05 < beat.quiet < 1.4]
-    assert paced
-    assert not any(beat.loop for beat in paced)
+    assert not any(beat.loop for beat in filter(is_paced, beats))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from printed import in_full
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from timepatch._frameworks.lightning import Lightning
 from timepatch._profile import profile_targets
 
 STEPS = 32
@@ -70,23 +71,40 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
+def quiet_trainer(folder):
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    return lightning.Trainer(
+        accelerator="cpu",
+        default_root_dir=folder,
+        max_epochs=1,
+        num_sanity_val_steps=0,
+        **dict.fromkeys(quiet, False),
+    )
+
+
 @pytest.mark.parametrize(
     ("dataset", "name"),
     [(Samples(lambda: torch.ones(4)), "Samples.__getitem__"), (Stream(), "Stream.__iter__")],
 )
 def test_lightning(every_fifth, tmp_path, dataset, name):
-    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        default_root_dir=tmp_path,
-        max_epochs=1,
-        num_sanity_val_steps=0,
-        **dict.fromkeys(quiet, False),
-    )
+    trainer = quiet_trainer(tmp_path)
     valid = DataLoader(Samples(lambda: torch.ones(4), 8), 2)
     with profile_targets((), budget=0.01) as recorder:
         trainer.fit(Module(), DataLoader(dataset, 2), valid)
     assert_in_step(recorder, "Module.training_step", "Module.net", name)
+
+
+def test_a_trainers_parts_are_not_looked_over_between_windows(every_fifth, tmp_path, monkeypatch):
+    looks, look = [], Lightning._time_parts
+    monkeypatch.setattr(Lightning, "_time_parts", lambda *args: looks.append(1) or look(*args))
+
+    def looks_in(steps):
+        looks.clear()
+        with profile_targets((), budget=0.01, operators=False):
+            quiet_trainer(tmp_path).fit(Module(), DataLoader(torch.ones(steps, 4)))
+        return len(looks)
+
+    assert looks_in(15) - looks_in(5) == 2
 
 
 class Regression(nn.Module):

@@ -37,6 +37,10 @@ class TrainerHooks(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._seen: IdentityMap[bool] = IdentityMap()
+        self.looks_at_each_step = True  # for parts that have joined a trainer meanwhile
+
+    def set_detail(self, detailed: bool) -> None:
+        self.looks_at_each_step = detailed
 
     def stop(self) -> None:
         self._seen.clear()

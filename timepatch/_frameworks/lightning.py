@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,8 +36,8 @@ _AFTER_A_LOOP = (
     "on_test_epoch_end",
     "on_predict_epoch_end",
 )
-# The trainer's parts are looked over at every other hook, which includes the start of each batch.
-_WITHIN_A_STEP = ("on_before_", "on_after_", "on_train_batch_end")
+# The trainer's parts are looked over at all other hooks, and in a window as each batch starts.
+_WITHIN_A_STEP = re.compile("on_before_|on_after_|_batch_")
 # What the trainer does for each batch: which of its parts, which method, and the name of its row.
 _CHORES = (
     ("strategy", "batch_to_device", "moving the batch"),
@@ -96,9 +97,9 @@ class Lightning(Probe):
         with contained("follow Lightning"):
             if hook in _AFTER_A_LOOP:
                 self._waits.end_step()
-            if hook.endswith("_batch_start"):
+            if starts_batch := hook.endswith("_batch_start"):
                 self._time_module(trainer.lightning_module)
-            if not hook.startswith(_WITHIN_A_STEP):
+            if (starts_batch and self._hooks.looks_at_each_step) or not _WITHIN_A_STEP.search(hook):
                 self._time_parts(trainer)
         return original(trainer, hook, *args, **kw)
 

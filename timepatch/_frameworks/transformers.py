@@ -92,8 +92,9 @@ class Transformers(Probe):
 
     def _gather(self, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """To accumulate gradients, it takes all of an update's batches before it uses one."""
-        with contained("follow Transformers"):
-            self._time_parts(trainer)
+        if self._hooks.looks_at_each_step:
+            with contained("follow Transformers"):
+                self._time_parts(trainer)
         thread, gathered = self._waits.thread, list[tuple[OpenPass, Request]]()
         try:
             thread.gathered = gathered

@@ -13,7 +13,7 @@ from timepatch._patching.functions import can_redirect
 from timepatch._patching.patches import ABSENT, unpatched
 from timepatch._patching.proxies import is_data_descriptor, unwrapped
 
-_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags; a type written in Python has only the first
+HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags; a type written in Python has only the first
 _STRONG_CACHE = getattr(inspect, "_shadowed_dict_from_mro_tuple", None)
 
 
@@ -51,7 +51,7 @@ def library_of(cls: type) -> str:
 
 
 def is_patchable(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) == _HEAP_TYPE
+    return cls.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE
 
 
 def defining_class(cls: type, name: str) -> type | None:

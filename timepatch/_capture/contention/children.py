@@ -18,9 +18,8 @@ from timepatch._capture.contention import scheduler
 from timepatch._capture.contention.gil import GilWaits
 from timepatch._capture.memory.workers import WorkerMemory
 from timepatch._capture.probe import Probe
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.session import Session
-from timepatch._capture.user_code import is_users_file
+from timepatch._capture.user_code import is_users_file, users_location
 from timepatch._faults import contained
 from timepatch._recording import clock
 from timepatch._recording.events import CORE_USE
@@ -132,7 +131,7 @@ class ChildProcesses(Probe):
             name = _without_number(process.name)
             if type(function) is FunctionType and is_users_file(function.__code__.co_filename):
                 name = function.__name__
-            self._remember(process.pid, _Child(name, calling_line()))
+            self._remember(process.pid, _Child(name, users_location()))
         return result
 
 

@@ -46,7 +46,7 @@ class _Counts(NamedTuple):
     sleeps: int
 
 
-class _Place(NamedTuple):
+class _HeldAt(NamedTuple):
     """Where a thread was holding the GIL."""
 
     location: str | None
@@ -59,7 +59,7 @@ class _Round:
 
     def __init__(self, since: int) -> None:
         self.since, self.is_over = since, False  # it also stands for the steps that called for it
-        self.places: dict[str, Counter[_Place]] = defaultdict(Counter)  # time lost, by thread
+        self.places: dict[str, Counter[_HeldAt]] = defaultdict(Counter)  # time lost, by thread
         self._loop, self._loop_ident = threading.get_native_id(), threading.get_ident()
         self._counts: dict[int, _Counts] = {}  # by native id
         self._interrupted: set[int] = set()  # threads that have been seen to hold the GIL
@@ -100,7 +100,7 @@ class _Round:
             key=lambda one: (one in self._interrupted, spent[one].sleeps > 0, spent[one].cpu_time),
         )
         place = place_of([others[holder].ident])
-        self.places[others[holder].name][_Place(place.location, place.code, place.inside)] += lost
+        self.places[others[holder].name][_HeldAt(place.location, place.code, place.inside)] += lost
         self._lost += lost
         if spent[holder].sleeps and elapsed - _BETWEEN_LOOKS > loop.cpu_time:
             self._surely_lost += lost

@@ -23,7 +23,7 @@ LEAST_CALLS = 4
 # before every update is better shown by its lines.
 _LEAST_IN_EVERY_STEP = 16
 
-_Place = tuple[int, int]  # a model's site, and a hash of the stack that called it
+_CallSite = tuple[int, int]  # a model's site, and a hash of the stack that called it
 
 
 @dataclass(slots=True)
@@ -49,8 +49,8 @@ class Acting:
     """Keeps the calls since the last learning, until it is known which of them were acting."""
 
     def __init__(self) -> None:
-        self.rollouts: dict[_Place, Rollout] = {}
-        self._uses = Counter[_Place]()  # in how many cycles
+        self.rollouts: dict[_CallSite, Rollout] = {}
+        self._uses = Counter[_CallSite]()  # in how many cycles
         self._actor: int | None = None  # its site
         self._last_glimpse: bytes | None = None
 
@@ -98,7 +98,7 @@ class Acting:
         before, self._last_glimpse = self._last_glimpse, rollout.glimpse
         return None if before is not None and before == rollout.glimpse else rollout
 
-    def _places_of(self, site: int) -> list[_Place]:
+    def _places_of(self, site: int) -> list[_CallSite]:
         return [place for place in self._uses if place[0] == site]
 
 

@@ -148,7 +148,8 @@ class Decoding:
             return not (recomputes or has_lost_state or now.widest < self._last.widest)
         if self.calls > 1 and not recomputes:
             return False
-        # The model's window may be full, but batches sorted by length also look so unless read.
+        # The length stays the same once the model's context is full. It also does for batches
+        # that are sorted by length, so early on only the ids can tell.
         if new.length == old.length and self.calls < LEAST_CALLS:
             is_seen = new.ids is not None and new.rows == old.rows and not new.is_same_as(old)
             return is_seen and new.ends_with_one_more_than(old)

@@ -65,12 +65,16 @@ class Generation(Probe):
         self._last_cycle = 0  # the number of updates when something was last generated
         self._graphs = Counter[bool]()  # calls before any learning, by whether they made a graph
         self._graph_location: str | None = None
+        self._in_window = True
 
     def start(self) -> None:
         self._layers.generation = self
 
     def stop(self) -> None:
         self._layers.generation = None
+
+    def set_detail(self, detailed: bool) -> None:
+        self._in_window = detailed
 
     def each_step(self) -> None:
         if self._is_pending and self._thread == get_ident():
@@ -129,7 +133,7 @@ class Generation(Probe):
             if isinstance(one, Decoding) and one.calls == 1:
                 with contained("look at a model's output"), plain_tensors():
                     one.note_first_result(result)
-        if not self._steps.learnt and self._steps.detailed:
+        if self._in_window and not self._steps.learnt:
             self._graphs[torch.is_grad_enabled() and self._has_graph(result)] += 1
         self.session.overhead += clock.now() - end
 
@@ -158,7 +162,7 @@ class Generation(Probe):
         self._decodings, self._phase = {}, phase
 
     def _goes_on_decoding(self, site: int, args: Any, kwargs: Any) -> bool:
-        given = ModelInput.of(args, kwargs, reads_single_tokens=self._steps.detailed)
+        given = ModelInput.of(args, kwargs, reads_single_tokens=self._in_window)
         decoding, has_gradients = self._decodings.get(site), torch.is_grad_enabled()
         if decoding and decoding.has_gradients is has_gradients and decoding.goes_on_with(given):
             if decoding.calls == LEAST_CALLS:

@@ -33,7 +33,7 @@ _MOST_CALLS = 5_000  # of models, in one watch
 _MOST_KINDS = 64  # of waste; a job that keeps making new models has no end of them
 _MOST_REMEMBERED = 100_000  # parameters
 
-_Place = tuple[str, ...]  # the user's lines that led to a backward pass, innermost first
+_Stack = tuple[str, ...]  # the user's lines that led to a backward pass, innermost first
 
 
 class _ModelCall(NamedTuple):
@@ -47,7 +47,7 @@ class _ModelCall(NamedTuple):
 class _Pass(NamedTuple):
     """A backward pass whose gradients are being followed."""
 
-    place: _Place
+    place: _Stack
     outline: GraphOutline
     fates: Fates
     updates: int  # before it
@@ -56,7 +56,7 @@ class _Pass(NamedTuple):
 class _Kind(NamedTuple):
     """What some passes from one place did with these parameters' gradients."""
 
-    place: _Place
+    place: _Stack
     cleared: frozenset[int]
     unread: frozenset[int]  # after an update, when the watch ended
 
@@ -83,15 +83,15 @@ class Gradients(Observer):
         self._open: list[_Pass] = []
         # Of all watches.
         self._reached: Counter[int] = Counter()  # passes, by a model's site
-        self._models_at: dict[_Place, set[int]] = {}  # that the latest graph from there reached
-        self._wasteful: set[_Place] = set()
-        self._begun, self._settled = Counter[_Place](), Counter[_Place]()
+        self._models_at: dict[_Stack, set[int]] = {}  # that the latest graph from there reached
+        self._wasteful: set[_Stack] = set()
+        self._begun, self._settled = Counter[_Stack](), Counter[_Stack]()
         self._times: Counter[_Kind] = Counter()
-        self._wastes: dict[tuple[_Place, frozenset[int]], list[_Waste]] = {}
+        self._wastes: dict[tuple[_Stack, frozenset[int]], list[_Waste]] = {}
         self._trained: set[int] = set()  # parameters that were seen in use
 
     def start(self) -> None:
-        self.set_detail(self.session.steps.detailed)
+        self.set_detail(True)  # a recording begins with a window
 
     def set_detail(self, detailed: bool) -> None:
         self._end_watch()
@@ -121,7 +121,7 @@ class Gradients(Observer):
         if found:
             environment["wasted_gradients"] = found
 
-    def _add(self, found: dict[str, Any], waste: _Waste, place: _Place, of_passes: float) -> None:
+    def _add(self, found: dict[str, Any], waste: _Waste, place: _Stack, of_passes: float) -> None:
         part, sites = waste.part, self.session.sites.all
         if not part.parameters & self._trained:
             reason = key = NO_OPTIMIZER
@@ -180,7 +180,7 @@ class Gradients(Observer):
                 self._follow(graph, place)
         self._reached.update(self._models_at[place])
 
-    def _follow(self, graph: Graph, place: _Place) -> None:
+    def _follow(self, graph: Graph, place: _Stack) -> None:
         if self._patch is None:
             with uninterrupted():
                 self._patch = self.session.undo.keep(watching_patch().apply())

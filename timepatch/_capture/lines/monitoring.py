@@ -12,13 +12,13 @@ from timepatch._capture.lines.signals import deaf_at_entry, sent_again
 from timepatch._capture.lines.tracer import Clocked, Tracer
 
 _monitoring: Any = getattr(sys, "monitoring", None)
-# The two that are not set aside for debuggers, coverage, profilers or optimizers. One hears of each
-# function once. The other has events in the user's functions only, so they can be switched off.
+# The two tool ids that are not set aside for debuggers, coverage, profilers or optimizers. The
+# finder hears of each function once, and gives the follower events in those that are the user's.
 _FINDER, _FOLLOWER = 3, 4
 _NAME = "timepatch"
 
 
-class Monitor:
+class EventRouter:
     """Holds the interpreter's tools for one recorder, and hands each event to its thread."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -161,24 +161,24 @@ class Monitor:
 class MonitoringTracer(Tracer):
     """Must be made on the thread that it is to follow."""
 
-    def __init__(self, catalog: Catalog, clocked: Clocked, monitor: Monitor) -> None:
+    def __init__(self, catalog: Catalog, clocked: Clocked, router: EventRouter) -> None:
         super().__init__(catalog, clocked)
-        self._monitor, self._thread = monitor, get_ident()
+        self._router, self._thread = router, get_ident()
         self.is_attached = False
 
     def obstacle(self) -> str | None:
-        if self._monitor.is_available():
+        if self._router.is_available():
             return None
         return "another recorder or tool was using sys.monitoring's spare slots"
 
     def attach(self, frames: list[FrameType]) -> None:
-        monitor = self._monitor
-        monitor.tracers[self._thread] = self
-        if not monitor.is_on:
-            monitor.switch_on()
-        monitor.end_silence()
+        router = self._router
+        router.tracers[self._thread] = self
+        if not router.is_on:
+            router.switch_on()
+        router.end_silence()
         for running in self.stack[1:]:
-            monitor.follow(running.function.code)
+            router.follow(running.function.code)
         self.is_attached = True
 
     def detach(self) -> None:
@@ -187,6 +187,6 @@ class MonitoringTracer(Tracer):
     def release(self) -> None:
         self.detach()
         self.stop_watching()
-        self._monitor.tracers.pop(self._thread, None)
-        if not self._monitor.tracers:
-            self._monitor.switch_off()
+        self._router.tracers.pop(self._thread, None)
+        if not self._router.tracers:
+            self._router.switch_off()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from threading import get_ident
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from timepatch._capture import torch_internals
 from timepatch._capture.lines.threads import Tracers
 from timepatch._capture.memory.process import ProcessMemory
+from timepatch._capture.memory.variables import users_file_of
 from timepatch._capture.methods.timers import Timers
 from timepatch._capture.probe import Observer
 from timepatch._capture.session import Session, sessions
-from timepatch._capture.user_code import blanked_lines, is_users_file
+from timepatch._capture.user_code import blanked_lines
 from timepatch._faults import contained
 from timepatch._recording import clock
 from timepatch._recording.marks import MARK, NO_LINE, Marks
@@ -44,9 +45,9 @@ class Lines(Observer):
             # own is newer than a command's.
             for other in list(sessions.values()):
                 if other is not self.session and not other.is_child:
-                    other.probe(Lines).set_detail(False)
+                    other.probe(Lines).pause()
             self._tracers.begin()
-            self._memory.causes.follow_lines = self.set_detail
+            self._memory.causes.without_lines = self._paused
         elif not self._follows_fetches:
             self._follows_fetches, self.session.journal.around_item = True, self._follow
             if (names := torch_internals.need("the loading of each batch")) is not None:
@@ -63,9 +64,8 @@ class Lines(Observer):
         with contained("read the source of timed code"):
             if getattr(loader, "num_workers", 0):
                 targets = self.session.probe(Timers).by_target.items()
-                for file in {_file_of(target) for target, _ in targets}:
-                    if file and is_users_file(file):
-                        blanked_lines(file)
+                for file in filter(None, {users_file_of(target) for target, _ in targets}):
+                    blanked_lines(file)
 
     def each_step(self) -> None:
         if self._room <= 0:
@@ -76,6 +76,19 @@ class Lines(Observer):
     def set_detail(self, detailed: bool) -> None:
         if self._tracers is not None and not (self.session.is_child or self.session.steps.traced):
             self._tracers.next_step() if detailed else self._tracers.pause()
+
+    def pause(self) -> None:
+        """Until the next step."""
+        self.set_detail(False)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """For long work of ours, with which the line that ends the step must not be charged."""
+        self.pause()
+        try:
+            yield
+        finally:
+            self.each_step()
 
     def before_stop(self) -> None:
         if self._tracers is not None:
@@ -151,11 +164,3 @@ class Lines(Observer):
                 spent = self.session.overhead - clocked + meter.computed
                 # A reading belongs to the batch that was loading at its time.
                 self.session.write_reading("overhead", spent, (began + clock.now()) // 2)
-
-
-def _file_of(target: Any) -> str | None:
-    """Where a function, a class or an instance's class is defined."""
-    if type(target) is FunctionType:
-        return target.__code__.co_filename
-    cls = target if issubclass(type(target), type) else type(target)
-    return getattr(sys.modules.get(cls.__module__), "__file__", None)

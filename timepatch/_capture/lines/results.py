@@ -15,7 +15,7 @@ import torch
 from timepatch._capture.discovery import parts
 from timepatch._capture.memory.saved_internals import storage_of
 from timepatch._capture.torch_internals import plain_tensors
-from timepatch._patching.lookup import is_a, library_of
+from timepatch._patching.lookup import HEAP_TYPE, is_a, library_of
 
 # Of anything longer, about so many are compared, spread evenly over it.
 _ELEMENTS, _ITEMS = 16_384, 32  # numbers or bytes, and objects
@@ -24,7 +24,6 @@ _MOST_VALUES, _DEPTH = 400, 16
 _LEAST_BYTES = 64  # a flag or a label may well be the same by chance
 _SCALARS = (bool, int, float, complex, type(None), torch.dtype, torch.device)
 _NEAREST = 0  # Pillow's quickest way to resize
-_HEAP_TYPE = 1 << 9  # in a class's flags
 
 
 class _OpaqueError(Exception):
@@ -101,7 +100,7 @@ def _items(value: Any) -> Any:
     if (kind.__module__, kind.__name__) == ("PIL.Image", "Image"):  # a file's would be loaded
         return [value.size, value.resize((_ITEMS, _ITEMS), _NEAREST).tobytes()]
     held = parts.attributes(value)
-    if not held or not all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1]):
+    if not held or not all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1]):
         raise _OpaqueError
     return list(held.values())
 

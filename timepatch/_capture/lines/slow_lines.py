@@ -21,7 +21,7 @@ from timepatch._recording.rows import Event
 
 SLOW_LINE = 200_000  # nanoseconds; looking at one run takes about as long
 _MOST_LINES, _MOST_LOOKS = 32, 40  # in a process, and at each
-_QUICK_RUNS_EACH = 8  # a line with more for each slow one has only lost its core
+_QUICK_RUNS_EACH = 8  # a line with more quick runs for each slow one was only slow by chance
 _LOWEST_SAMPLES = 3
 _COUNTERS = "/proc/thread-self/io"
 

@@ -9,7 +9,7 @@ from types import FrameType
 
 from timepatch._capture.lines.catalog import Catalog
 from timepatch._capture.lines.frames import running_frames
-from timepatch._capture.lines.monitoring import Monitor, MonitoringTracer
+from timepatch._capture.lines.monitoring import EventRouter, MonitoringTracer
 from timepatch._capture.lines.settrace import SettraceTracer
 from timepatch._capture.lines.slow_lines import SlowLines
 from timepatch._capture.lines.tracer import Tracer
@@ -25,14 +25,12 @@ _TOO_OLD = "they need Python 3.11 or later" if sys.version_info < (3, 11) else N
 class Tracers:
     """The line timing of one recorder in one process."""
 
-    def __init__(
-        self, clocked: Session, write: Callable[[Marks], None], meter: Meter | None = None
-    ) -> None:
-        self._meter = meter or Meter(clocked)
+    def __init__(self, session: Session, write: Callable[[Marks], None], meter: Meter) -> None:
+        self._meter = meter
         self._metered: Tracer | None = None
-        self._clocked, self._write, self._catalog = clocked, write, Catalog()
-        self._slow_lines = SlowLines(clocked, self._catalog.place)
-        self._monitor = Monitor(self._catalog) if hasattr(sys, "monitoring") else None
+        self._session, self._write, self._catalog = session, write, Catalog()
+        self._slow_lines = SlowLines(session, self._catalog.place)
+        self._router = EventRouter(self._catalog) if hasattr(sys, "monitoring") else None
         self._by_thread: dict[int, Tracer] = {}
         self._lock = threading.RLock()
         self.obstacle = _TOO_OLD  # why some or all steps have no lines
@@ -92,7 +90,7 @@ class Tracers:
 
     def _end_step(self, tracer: Tracer, frames: list[FrameType]) -> None:
         cost = tracer.end_step(frames)
-        self._clocked.overhead += cost
+        self._session.overhead += cost
         self._hand_on(threading.get_ident(), tracer)
 
     def _hand_on(self, thread: int, tracer: Tracer) -> None:
@@ -104,10 +102,10 @@ class Tracers:
     def _new_tracer(self) -> Tracer | None:
         if self._stopped or len(self._by_thread) >= _MOST_THREADS:
             return None
-        if self._monitor is None:
-            tracer: Tracer = SettraceTracer(self._catalog, self._clocked)
+        if self._router is None:
+            tracer: Tracer = SettraceTracer(self._catalog, self._session)
         else:
-            tracer = MonitoringTracer(self._catalog, self._clocked, self._monitor)
+            tracer = MonitoringTracer(self._catalog, self._session, self._router)
         tracer.slow_lines = self._slow_lines
         self._by_thread[threading.get_ident()] = tracer
         return tracer

@@ -35,8 +35,10 @@ from timepatch._recording.marks import (
 
 # Our work is counted in units of writing one mark. A line's event takes about this many.
 LINE_WORK = 3
-# A step may have this many events before we ask how dense they are, and then ask at each window.
-_FREE_EVENTS, _WINDOW = 512, 64
+# We first review how dense a step's events are after this many, and then after every so many more.
+_FREE_EVENTS, _REVIEW_EVERY = 512, 64
+_MARKS_TIMED = 64  # to learn what writing one costs
+_EVENTS_A_WATCHED_MARK = 64  # each counts as so many of the watched events, which bounds the marks
 _DENSE = 10_000  # nanoseconds between events, below which following them costs a tenth or more
 _MOST_MARKS = 4096  # in a step, unless it has lasted so long that they are not dense
 # A function that libraries call is followed this often in a step, or less if the calls come fast.
@@ -61,16 +63,15 @@ class Tracer(abc.ABC):
         self.stopped = False
         self.steps = 0
         self.work = 0  # in this step
-        self.top = UserFrame(
-            0, Function(UserFrame.__init__.__code__), NO_LINE, 0
-        )  # no frame at all
+        # The bottom of the stack stands for all that runs outside the user's code.
+        self.top = UserFrame(0, Function(UserFrame.__init__.__code__), NO_LINE, 0)
         self.stack = [self.top]
         self.skimming: HotLoop | None = None  # in the frame that is on top
         self._left = _FREE_EVENTS
-        self._window = self._window_start = self._marked_before_step = 0
+        self._reviewed_bytes = self._reviewed_at = self._marked_before_step = 0
         self._has_skimmed = False
         self.step_start, self.last_step, self._quick_calls = self._now(), 0, _MOST_QUICK_CALLS
-        self._calls: dict[Function, tuple[int, int]] = {}  # in this step: how many, and the last
+        self._calls: dict[Function, tuple[int, int]] = {}  # in this step: how many, and when last
         self._watcher, self._watch_left = self._on_watched_event, 0
         self.unit = 0
         self.unit = self._time_a_mark()
@@ -121,9 +122,9 @@ class Tracer(abc.ABC):
                 stack.append(running)
         self.top, self.skimming = stack[-1], None
         self.top.beneath = self.top.line or OUTSIDE
-        self._left = _WINDOW if self._has_skimmed else _FREE_EVENTS
-        self._window = self._marked_before_step = len(self.marks)
-        self._window_start, self._has_skimmed = now, False
+        self._left = _REVIEW_EVERY if self._has_skimmed else _FREE_EVENTS
+        self._reviewed_bytes = self._marked_before_step = len(self.marks)
+        self._reviewed_at, self._has_skimmed = now, False
         self._calls.clear()
         self.step_start, self.last_step = now, now - self.step_start
         affordable = self.last_step // _STEP_TIME_PER_CALL
@@ -132,9 +133,8 @@ class Tracer(abc.ABC):
         if top.frame and self.steps in _WATCHED_RUNS:
             top.state = self._library_running(frames)
         self.marks += _pack(self._now(), top.since, 0, top.line, top.beneath, top.state)
-        if (
-            self.meter.line == NO_LINE
-        ):  # what was taken while no line was followed is not this one's
+        # Memory that was taken while no line was followed is not this line's.
+        if self.meter.line == NO_LINE:
             self.meter.since = now
         self.meter.line = top.line
         self.work += 2 * LINE_WORK + len(frames)
@@ -144,7 +144,7 @@ class Tracer(abc.ABC):
         """The thread may be adding more just now."""
         marks = bytes(self.marks)
         del self.marks[: len(marks)]
-        self._window = max(self._window - len(marks), 0)
+        self._reviewed_bytes = max(self._reviewed_bytes - len(marks), 0)
         self._marked_before_step -= len(marks)
         return marks
 
@@ -262,16 +262,16 @@ class Tracer(abc.ABC):
         self._has_skimmed = True
 
     def _review(self) -> None:
-        now, marks = self._now(), bytes(self.marks[self._window :])
-        started, marked = self._window_start, len(self.marks) - self._marked_before_step
-        is_first = self._window == self._marked_before_step and not self._has_skimmed
-        self._left, self._window, self._window_start = _WINDOW, len(self.marks), now
-        if self.skimming or (is_first and marks):  # that window began before any inner loop
+        now, marks = self._now(), bytes(self.marks[self._reviewed_bytes :])
+        started, marked = self._reviewed_at, len(self.marks) - self._marked_before_step
+        is_first = self._reviewed_bytes == self._marked_before_step and not self._has_skimmed
+        self._left, self._reviewed_bytes, self._reviewed_at = _REVIEW_EVERY, len(self.marks), now
+        if self.skimming or (is_first and marks):  # those marks began before any inner loop
             return
         if marked // MARK.size > max(_MOST_MARKS, (now - self.step_start) // _DENSE):
             self._skim_long_loop()
-        elif now - started < _WINDOW * _DENSE:
-            self.work += _WINDOW
+        elif now - started < _REVIEW_EVERY * _DENSE:
+            self.work += _REVIEW_EVERY
             self._skim(marks, started)
 
     def _skim_long_loop(self) -> None:
@@ -334,7 +334,7 @@ class Tracer(abc.ABC):
                 state = WATCHED if name is None else IN_LIBRARY + self.catalog.library(name)
                 if state != top.state:
                     self.work += LINE_WORK
-                    self._watch_left -= _WINDOW  # which bounds the marks
+                    self._watch_left -= _EVENTS_A_WATCHED_MARK
                     self._watch_left, top.state = max(self._watch_left, 1), state
                     self.mark()
         except KeyboardInterrupt as interrupt:
@@ -386,7 +386,7 @@ class Tracer(abc.ABC):
         return self._clocked.overhead + self.work * self.unit
 
     def _time_a_mark(self) -> int:
-        for _ in range(_WINDOW):
+        for _ in range(_MARKS_TIMED):
             self.mark()
         times = [mark[0] for mark in MARK.iter_unpack(self.take_marks())]
         gaps = sorted(later - time for time, later in itertools.pairwise(times))

@@ -8,6 +8,7 @@ import math
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -46,7 +47,8 @@ class Causes:
         self._looks = collections.Counter[str]()
         self._growth, self._searched_step = _FIRST_GROWTH, 0
         self.search_above = 0  # bytes, on the host and the device together
-        self.follow_lines: Callable[[bool], None] = lambda _: None  # stops and resumes their timing
+        # Within this block no line is timed. The probe of lines sets it.
+        self.without_lines: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def large_rise(
         self, file: str, line: int, frame: FrameType | None, rise: int, peak_time: int | None
@@ -71,12 +73,10 @@ class Causes:
         if is_first:
             return
         since, steps = clock.now(), self._session.steps
-        with contained("look for what keeps memory"):
-            self.follow_lines(False)  # or the line that ends the step would be charged with this
+        with contained("look for what keeps memory"), self.without_lines():
             free = free_in_heap() or 0
             for location, facts in self._holders.search(users_frames(), step, in_use, free):
                 self._note(KEPT, location, facts)
-        self.follow_lines(steps.detailed)
         steps.charge_now(clock.now() - since)  # or it would pass for the job's stall
         if self._holders.awaits_second_search:
             self.search_above = in_use + _FIRST_GROWTH

@@ -31,14 +31,14 @@ from timepatch._capture.memory.weighing import (
     length,
 )
 from timepatch._capture.torch_internals import plain_tensors
-from timepatch._capture.user_code import is_users_file
 from timepatch._patching.lookup import is_a
 from timepatch._recording import clock
 
 _DEPTH = 4  # as in `trainer.task.metrics.history`
 _EXPLAINS, _WORTH_NOTING = 0.5, 0.05  # of the growth
-_LEAST_NODES_A_STEP = 0.5  # a running sum gains at least one; a graph of varying size, none
-_STEADY = 3  # a factor within which the pace stays; an allocator that settles slows down more
+# A running sum of losses gains a node or more in each step. A graph that only varies gains none.
+_LEAST_NODES_A_STEP = 0.5
+_STEADY = 3  # a leak's pace stays within this factor, while a settling allocator slows down more
 _WIDE_SPACING = 1000  # times the cost of the last such search
 _MOST_NOTED = 3  # in one search
 _GROWING_TYPES = {
@@ -210,11 +210,11 @@ def _distinct(
 
 def _collections_of(name: str, module: ModuleType) -> Iterator[Variable]:
     """Among a library module's globals, and the attributes of the classes that it defines."""
-    spaces = {name: namespace_of(module)}
+    spaces = {name: dict(namespace_of(module))}
     classes = [item for item in spaces[name].items() if issubclass(type(item[1]), type)]
     for key, kind in classes:
         if (space := namespace_of(kind)).get("__module__") == name:
-            spaces[f"{name}.{key}"] = space
+            spaces[f"{name}.{key}"] = dict(space)
     for prefix, space in spaces.items():
         for key in [key for key, value in space.items() if id(type(value)) in _GROWING_TYPES]:
             if not str(key).startswith("__") and length(space[key]):
@@ -240,9 +240,8 @@ def _guilty_line(gain: _Gain, frames: list[FrameType]) -> str | None:
     """A cache's decorator, the line that makes a view, or the one that adds to the variable."""
     name, value, owner = gain.variable
     if type(value) is LruCache and type(function := value.__wrapped__) is FunctionType:
-        code = function.__code__
-        is_users = is_users_file(code.co_filename)
-        return f"{code.co_filename}:{code.co_firstlineno}" if is_users else None
+        home = users_file_of(function)
+        return home and f"{home}:{function.__code__.co_firstlineno}"
     word = rf"\b{re.escape(name.rpartition('.')[2])}\b"
     adding = r"\+=|\.(append|appendleft|extend|insert|add|put|setdefault|update)\("
     pattern = rf"^[^#]*{word}((\[.*\])?\s*({adding}|=[^=].*{word})|\[.*\]\s*=[^=])"

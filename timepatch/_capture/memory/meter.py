@@ -28,7 +28,7 @@ _FIRST_THOROUGH_STEPS, _THOROUGH_READINGS = 4, 256
 _THOROUGH_SPACING = 2000  # times the cost of the last thorough step
 _DEVICE_SPACING = 100  # times the cost of reading it: torch builds a large dict each time
 _POLL_SECONDS, _MOST_POLLS = 3e-4, 30_000
-_WORTH_POLLING = 24 * PAGE  # as many faults fill 50 MB of huge pages
+_WORTH_POLLING = 24 * PAGE  # with huge pages, 24 page faults can be 50 MB
 _SLOW_ENOUGH_TO_POLL = 3_000_000  # nanoseconds
 _MOST_TRIES = 4  # at polling one line
 _ALIKE = 2  # runs whose page faults are within this factor are taken to have the same peak
@@ -222,7 +222,7 @@ class Meter:
                 least, how = most, ESTIMATED
             if not self._is_child and self._tries.get(line, 0) < _MOST_TRIES:
                 self.in_doubt.add(line)
-            self._polled[line] = taken, -1  # which a polled run must be like, to count
+            self._polled[line] = taken, -1  # only a polled run with as many faults counts
         if how == POLLED or self._tries.get(line, 0) >= _MOST_TRIES:
             self.in_doubt.discard(line)
         self._peak = max(self._peak, most)

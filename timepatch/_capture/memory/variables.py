@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from types import (
     FrameType,
+    FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
     ModuleType,
@@ -28,6 +29,7 @@ _MOST_ATTRIBUTES = 200  # of one object
 _HIDDEN = re.compile(r"_+\d*|__.*__")  # IPython's results, and Python's own names
 _SCALARS = (int, float, type(None))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_OF_CLASS, _OF_MODULE = (vars(kind)["__dict__"].__get__ for kind in (type, ModuleType))
 _UNSHARED_REFERENCES = 3  # to a frame's dict: the frame's, our variable, the argument
 
 
@@ -84,14 +86,16 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return own
 
 
-def namespace_of(value: type | ModuleType) -> dict[str, Any]:
-    """Unlike `vars`, it doesn't make a lazy module load."""
-    kind: Any = type if is_a(value, type) else ModuleType
-    return dict(vars(kind)["__dict__"].__get__(value))
+def namespace_of(value: type | ModuleType) -> Mapping[str, Any]:
+    """Unlike `vars`, it doesn't make a lazy module load. Copy it to go through it."""
+    read = _OF_CLASS if is_a(value, type) else _OF_MODULE
+    return read(value)  # type: ignore[no-any-return]
 
 
 def users_file_of(value: Any) -> str | None:
-    """Where a module, a class or an instance's class is defined, if that is in the user's code."""
+    """Where a function, a module, a class or an instance's class is defined, if the user did."""
+    if type(value) is FunctionType:
+        return value.__code__.co_filename if is_users_file(value.__code__.co_filename) else None
     if not is_a(value, ModuleType):
         home = namespace_of(value if is_a(value, type) else type(value)).get("__module__")
         value = sys.modules.get(home) if type(home) is str else None
@@ -115,7 +119,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 
 def _parts(value: Any) -> dict[str, Any]:
     if is_a(value, (type, ModuleType)):
-        return namespace_of(value)
+        return dict(namespace_of(value))
     attributes = itertools.islice(attributes_of(value).items(), _MOST_ATTRIBUTES)
     return {name: each for name, each in attributes if not is_a(each, torch.nn.Parameter)}
 

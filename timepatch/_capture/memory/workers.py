@@ -9,8 +9,8 @@ raises no finding.
 
 from __future__ import annotations
 
-import _thread
 import contextlib
+import functools
 import sys
 import time
 from typing import Any
@@ -20,6 +20,7 @@ import psutil
 from timepatch._capture.loader import loader_internals
 from timepatch._capture.probe import Probe
 from timepatch._capture.session import Session
+from timepatch._capture.side_thread import start_side_thread
 from timepatch._patching.identity import IdentityMap
 from timepatch._recording import clock
 from timepatch._recording.clock import NEVER
@@ -61,7 +62,7 @@ class WorkerMemory(Probe):
         if pids := self.pids():
             with contextlib.suppress(RuntimeError):  # no more threads can be had
                 self._is_reading = True
-                _thread.start_new_thread(self._read, (pids,))
+                start_side_thread(functools.partial(self._read, pids))
 
     def stop(self) -> None:
         self._pids.clear()

@@ -79,7 +79,7 @@ class Timers(Probe):
         self.time_samples(detailed)
 
     def time_samples(self, wanted: bool) -> None:
-        """Under a budget: put back the timers of samples and transforms, or lift them."""
+        """Put back the timers of samples and transforms for a window, or lift them after it."""
         if wanted is self.session.journal.times_samples:
             return
         self.session.journal.times_samples = wanted

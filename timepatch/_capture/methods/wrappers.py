@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from threading import get_ident
@@ -28,7 +29,7 @@ class Receivers:
         self.instances: IdentityMap[int] = IdentityMap()
         self.classes: dict[type, int] = {}
         self.everyone = everyone  # set only while one site covers every caller
-        self.resting = False  # set while a budget leaves all of them untimed
+        self.resting = False  # set between windows, when none of them is timed
 
     def __bool__(self) -> bool:
         return bool(self.instances or self.classes or self.everyone != NOBODY)
@@ -47,9 +48,12 @@ class Receivers:
 
 
 def timed(
-    original: Callable[..., Any], receivers: Receivers, journal: Journal
+    original: Callable[..., Any], receivers: Receivers, journal: Journal, *, has_index: bool = False
 ) -> Callable[..., Any]:
-    """Read the clock twice and append one row. Nesting is worked out afterwards."""
+    """Read the clock twice and append one row. Nesting is worked out afterwards.
+
+    With `has_index`, as for `__getitem__`, the row also holds the last argument.
+    """
     now, rows, by_id = clock.now, journal.rows, receivers.instances.by_id
     depth, deeper, passed_on = 0, with_headroom(original), counting_depth(original)
 
@@ -60,38 +64,8 @@ def timed(
         head = by_id.get(id(args[0]), receivers.everyone) if by_id and args else receivers.everyone
         if head < 0 and (head := receivers.site_of_call(args)) < 0:
             return passed_on(*args, **kwargs)
-        depth += 1
-        start = now()
-        try:
-            return (original if depth % DEEP else deeper)(*args, **kwargs)
-        except BaseException as error:
-            head |= journal.failure(error)
-            raise
-        finally:
-            rows.extend(pack(head, start, now(), NO_KEY, get_ident()))
-            depth -= 1
-            if len(rows) > journal.room:
-                journal.spill()
-
-    return timed_call
-
-
-def timed_lookup(
-    original: Callable[..., Any], receivers: Receivers, journal: Journal
-) -> Callable[..., Any]:
-    """The same for `__getitem__`, whose row also holds the index."""
-    now, rows, by_id = clock.now, journal.rows, receivers.instances.by_id
-    depth, deeper, passed_on = 0, with_headroom(original), counting_depth(original)
-
-    def timed_call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
-        if is_dynamo_compiling() or receivers.resting or not args:
-            return original(*args, **kwargs)
-        head = by_id.get(id(args[0]), receivers.everyone)
-        if head < 0 and (head := receivers.site_of_call(args)) < 0:
-            return passed_on(*args, **kwargs)
-        index = args[-1]
-        if type(index) is not int or not NO_KEY < index < -NO_KEY:
+        index = args[-1] if has_index and args else NO_KEY
+        if has_index and (type(index) is not int or not NO_KEY < index < -NO_KEY):
             index = _as_index(index)
         depth += 1
         start = now()
@@ -107,6 +81,9 @@ def timed_lookup(
                 journal.spill()
 
     return timed_call
+
+
+timed_lookup = functools.partial(timed, has_index=True)
 
 
 def _as_index(value: Any) -> int:

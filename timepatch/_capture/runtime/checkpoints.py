@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from timepatch._capture.probe import Probe
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
 from timepatch._capture.torch_internals import is_compiling
+from timepatch._capture.user_code import users_location
 from timepatch._recording import clock
 from timepatch._recording.events import CHECKPOINT
 from timepatch._recording.rows import Event
@@ -52,7 +52,7 @@ class Checkpoints(Probe):
         # One saver may use another, and pickling any tensor calls `torch.save` on its storage.
         if is_compiling() or self._thread.is_saving or (args and torch.is_storage(args[0])):
             return original(*args, **kwargs)
-        session, location, start = self.session, calling_line(), clock.now()
+        session, location, start = self.session, users_location(), clock.now()
         self._thread.is_saving = True
         try:
             with Stopwatch(session, session.site_named(name, "checkpoint")):

@@ -11,8 +11,8 @@ from timepatch._blanking import blank_guard
 from timepatch._capture import torch_internals
 from timepatch._capture.operators.probe import Operators
 from timepatch._capture.probe import Probe
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.session import Session
+from timepatch._capture.user_code import users_location
 from timepatch._faults import contained
 from timepatch._recording import clock, events
 from timepatch._recording.rows import Event
@@ -81,7 +81,7 @@ class Compilations(Probe):
         is_backward, end = done.kind == events.BACKWARD_COMPILE, clock.now()
         name = events.COMPILING_BACKWARD if is_backward else events.COMPILING
         journal = self.session.journal
-        journal.note(Event(done.kind, done.start, end, calling_line(), done.detail))
+        journal.note(Event(done.kind, done.start, end, users_location(), done.detail))
         journal.write(self.session.site_named(name, "compile"), done.start, end)
 
     def _note_guard(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

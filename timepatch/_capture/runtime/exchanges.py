@@ -21,10 +21,10 @@ from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.model.backward import Backward
 from timepatch._capture.probe import Probe
 from timepatch._capture.runtime import exchanges_internals as internals
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.runtime.exchanges_internals import sequence_number, shared_name
 from timepatch._capture.session import Session
 from timepatch._capture.torch_internals import in_backward, is_compiling
+from timepatch._capture.user_code import users_location
 from timepatch._faults import contained
 from timepatch._patching.patches import Patch
 from timepatch._patching.proxies import wrap_class_attribute
@@ -63,6 +63,7 @@ class Exchanges(Probe):
         self._under_way: weakref.WeakKeyDictionary[Any, _Started] = weakref.WeakKeyDictionary()
         self._pass, self._in_pass = -1, dict[int, _Wrapper]()
         self._longest = 0, 0  # start and end of the longest run of callbacks in that pass
+        self._in_window = True
 
     def start(self) -> None:
         if not dist.is_available():
@@ -78,6 +79,9 @@ class Exchanges(Probe):
     def stop(self) -> None:
         self.session.probe(Backward).on_inner_pass = None
 
+    def set_detail(self, detailed: bool) -> None:
+        self._in_window = detailed
+
     def _follow(self, cls: type, name: str, around: Function) -> None:
         """Not in a subclass: C++ would take our wrapper for its override, and call it for ever."""
 
@@ -85,7 +89,7 @@ class Exchanges(Probe):
             if type(instance) is not cls or is_compiling() or not self.is_on:
                 return method
             # With an accelerator these calls only queue work, which no step needs a time for.
-            if not self.session.steps.detailed and self._device.in_use():
+            if not self._in_window and self._device.in_use():
                 return method
             return functools.partial(around, method, instance)
 
@@ -191,7 +195,7 @@ class Exchanges(Probe):
             }
             if models := list(ends):
                 size = in_flight = None
-                if self.session.steps.detailed:  # asking takes longer the more parameters there are
+                if self._in_window:  # asking takes longer the more parameters there are
                     sizes = [internals.gradient_bytes(model) for model in models]
                     size = sum(filter(None, sizes)) if all(sizes) else None
                     launches = [
@@ -210,7 +214,7 @@ class Exchanges(Probe):
         session, (name, group, number, size, _) = self.session, started
         session.journal.write(session.site_named(name, "communication"), start, end)
         thread = None if in_backward() else get_ident()
-        location = calling_line() if session.steps.detailed else None
+        location = users_location() if self._in_window else None
         session.journal.note(
             Exchange(name, group, number, start, end, thread, in_flight, size, location)
         )
@@ -244,7 +248,7 @@ def _time_in_flight(launches: list[tuple[int, int]], end: int) -> int | None:
     """How long the link was busy with buckets of these launch times and sizes, at most.
 
     All that was launched from any moment on had been sent by the end. The highest rate that this
-    implies is that of the last stretch in which the link never rested.
+    implies is that of the last period in which the link never rested.
     """
     sent, rate = 0, 0.0
     for time, size in reversed(launches):

@@ -12,8 +12,8 @@ from threading import get_ident
 from typing import Any
 
 from timepatch._capture.probe import Probe
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.torch_internals import is_compiling
+from timepatch._capture.user_code import users_location
 from timepatch._recording import clock
 from timepatch._recording.events import ASKED_TO_COLLECT, COLLECT, COLLECTION
 from timepatch._recording.rows import NO_KEY, Event, pack
@@ -48,7 +48,7 @@ class GarbageCollection(Probe):
             end, self._site = clock.now(), self._unasked
             if end - start >= NOTICEABLE:
                 self.session.journal.note(
-                    Event(ASKED_TO_COLLECT, start, end, calling_line(), COLLECT)
+                    Event(ASKED_TO_COLLECT, start, end, users_location(), COLLECT)
                 )
 
 

@@ -12,9 +12,9 @@ import torch
 
 from timepatch._capture import torch_internals
 from timepatch._capture.probe import Probe
-from timepatch._capture.runtime.caller import calling_line
 from timepatch._capture.runtime.environment import is_distributed
 from timepatch._capture.session import Session
+from timepatch._capture.user_code import users_location
 
 # Each variable, the value that is costly, and when it has any effect. No value is ever stored.
 _VARIABLES: dict[str, tuple[str, Callable[[], bool]]] = {
@@ -44,7 +44,7 @@ class Switches(Probe):
 
     def each_step(self) -> None:
         on, step_range, done = set[str](), self.session.steps.range, self.session.steps.done
-        passed, self._done = max(done - self._done, 1), done  # several, under a budget
+        passed, self._done = max(done - self._done, 1), done  # several, between windows
         if torch.is_anomaly_enabled():
             on.add("detect_anomaly")
         if torch_internals.is_profiler_on() and not self.session.steps.traced:  # that is ours
@@ -83,7 +83,7 @@ class Switches(Probe):
 
     def _note(self, switch: str) -> None:
         self._switched_on.setdefault(switch, set()).add(self.session.steps.done)
-        self._locations[switch] = calling_line()
+        self._locations[switch] = users_location()
 
 
 def _variables_in_effect() -> list[str]:

@@ -20,13 +20,13 @@ from timepatch._recording.events import STALL
 from timepatch._recording.rows import Event
 from timepatch._storage.heartbeat import IDLE, Whereabouts
 
-_LOOK_EVERY = 0.25  # seconds
+_LOOKS_A_STALL, _RAREST_LOOK = 2, 1.0  # in the shortest that is noted; and seconds
 _USUAL_STEPS = 3  # steps have stopped coming after this many
 # A stall is noted from this many seconds, and this share of the run so far: so a long run has few.
 _SHORTEST_STALL, _OF_THE_RUN = 0.5, 0.01
 _SPACING = 1.25  # each look at a stall comes when it is this many times as old as at the last
 _REMEMBERED_PACES = 9
-_LATE = 3 * _LOOK_EVERY
+_LATE = 0.5  # seconds by which a look is overdue if the job may have been suspended
 
 
 class StallWatch(Probe):
@@ -67,10 +67,11 @@ class StallWatch(Probe):
     def _watch_until_stopped(self) -> None:
         started = since = time.monotonic()
         cpu_time = time.process_time()
-        while not self._over.wait(_LOOK_EVERY):
+        # Each look takes the GIL from the loop, so they get rarer as only longer stalls matter.
+        while not self._over.wait(wait := _time_between_looks(since - started)):
             # A job that was suspended wakes at any line. If that is to blame, it is still there
             # at the next look.
-            if not _was_suspended(time.monotonic() - since, time.process_time() - cpu_time):
+            if not _was_suspended(time.monotonic() - since - wait, time.process_time() - cpu_time):
                 self._look(time.monotonic() - started)
             since, cpu_time = time.monotonic(), time.process_time()
 
@@ -86,9 +87,7 @@ class StallWatch(Probe):
         elif last_end:
             now = clock.now()
             self._quiet = quiet = (now - last_end) / 1e9
-            if self.is_stall(
-                quiet, max(_SHORTEST_STALL, _OF_THE_RUN * age, _SPACING * self._noted)
-            ):
+            if self.is_stall(quiet, max(_shortest_stall(age), _SPACING * self._noted)):
                 self._note(last_end + round(self._noted * 1e9), now)
                 self._noted = quiet
 
@@ -105,6 +104,14 @@ class StallWatch(Probe):
                 self.session.journal.note(Event(STALL, start, end, location, json.dumps(facts)))
 
 
-def _was_suspended(elapsed: float, cpu_time: float) -> bool:
+def _shortest_stall(age: float) -> float:
+    return max(_SHORTEST_STALL, _OF_THE_RUN * age)
+
+
+def _time_between_looks(age: float) -> float:
+    return min(_shortest_stall(age) / _LOOKS_A_STALL, _RAREST_LOOK)
+
+
+def _was_suspended(overdue: float, cpu_time: float) -> bool:
     """A look is also late behind a call into C that holds the GIL, but that computes."""
-    return elapsed >= _LATE and cpu_time < max(_LOOK_EVERY, elapsed / 10)
+    return overdue >= _LATE and cpu_time < max(_LATE / 2, overdue / 10)
