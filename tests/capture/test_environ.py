@@ -3,7 +3,8 @@
 from scripts import run_script
 
 TIMED = """
-    import os, torch
+    import os, sys, torch
+    sys.modules.pop("threadpoolctl", None)  # importing it is what sets the variable
     os.environ.pop("KMP_DUPLICATE_LIB_OK", None)  # which this test run may have handed down
     before = dict(os.environ)
 
@@ -15,4 +16,4 @@ TIMED = """
 
 
 def test_asking_for_the_thread_pools_sets_none(tmp_path):
-    assert run_script(tmp_path, TIMED, preloaded=False).split() == ["True", "True"]
+    assert run_script(tmp_path, TIMED).split() == ["True", "True"]

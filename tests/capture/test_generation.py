@@ -49,9 +49,9 @@ def generate(model, ids, tokens=10, *, cache=False, window=1000, ends=(), **more
     return ids
 
 
-def record(job, *args, budget=None, **settings):
+def record(job, *args, budget=None, lines=False, **settings):
     if budget is None:
-        recorder = timepatch.profile(operators=False, **settings)
+        recorder = timepatch.profile(operators=False, lines=lines, **settings)
     else:
         recorder = profile_targets((), operators=False, budget=budget)
     with recorder:
@@ -301,7 +301,7 @@ class Agent:
     ids=["in detail", "a new loader each time, in windows"],
 )
 def test_an_agents_rhythm_is_no_stall_and_its_simulator_is_named(fake, budget, batches):
-    recorder = record(lambda: Agent().train(batches=batches), budget=budget)
+    recorder = record(lambda: Agent().train(batches=batches), budget=budget, lines=True)
     found = findings(recorder)
     assert generated(recorder)["step"].tolist() == list(range(0, 32, 4))
     assert "periodic_stall" not in found
@@ -314,7 +314,7 @@ def test_an_agents_rhythm_is_no_stall_and_its_simulator_is_named(fake, budget, b
 
 
 def test_an_agent_with_a_quick_simulator_is_not_told_of_it(fake):
-    found = findings(record(Agent(simulator=0.005).train))
+    found = findings(record(Agent(simulator=0.005).train, lines=True))
     assert found.keys().isdisjoint({"periodic_stall", "slow_generation"})
 
 

@@ -14,9 +14,20 @@ import pytest
 import torch
 from torch import nn
 
-from timepatch._capture.memory.holders import Holders
+from timepatch._capture.memory.holders import Holders, _modules
 
 MB = 1_000_000
+
+
+@pytest.fixture(autouse=True)
+def few_modules(monkeypatch):
+    """Other tests import thousands, and searching them all takes a second."""
+
+    def chosen(modules):
+        wanted = ("program", "logging", "matplotlib._")
+        return {name: module for name, module in modules.items() if name.startswith(wanted)}
+
+    monkeypatch.setattr(f"{Holders.__module__}._modules", lambda: tuple(map(chosen, _modules())))
 
 
 def block():

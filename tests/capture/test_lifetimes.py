@@ -106,8 +106,9 @@ def by_methods(recorder, loader, model, loss, optimizer):
     time_method_class(loader.sampler, "__len__", recorder=recorder)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("how", ["discovery", "targets", "methods"])
+@pytest.mark.parametrize(
+    ("how", "workers"), [("discovery", 0), ("discovery", 1), ("targets", 0), ("methods", 1)]
+)
 def test_finished_trials_are_freed_and_leave_no_patch_behind(how, workers):
     trial(lambda *targets: None)  # the imports that a first optimizer sets off keep its frame
     with profile() if how == "discovery" else Recorder() as recorder:

@@ -1,6 +1,5 @@
 """What following lines costs a worker is counted as ours, and not as the user's loading."""
 
-import math
 import sys
 
 import planted
@@ -17,20 +16,20 @@ class HotLoop:
         return 6
 
     def __getitem__(self, index):
-        return sum(n * n for n in range(50_000))
+        planted.spend(1)
+        return sum(n * n for n in range(20_000))
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only 3.11 sits through a hot loop")
+@pytest.mark.usefixtures("fake_with_workers")
 def test_sitting_through_a_hot_loop_is_charged_to_the_batch_in_which_it_happened(monkeypatch):
-    # Only the first two batches are followed to their end, however long the others take.
-    monkeypatch.setattr(settrace, "_DEEP_SHARE", 0)
-    monkeypatch.setattr(settrace, "_SHORTEST_STALL", math.inf)
+    monkeypatch.setattr(settrace, "_DEEP_SHARE", 0)  # only two batches are followed to their end
+    monkeypatch.setattr(settrace.Tracer, "_time_a_mark", lambda _: 1000)  # nanoseconds an event
     loader = DataLoader(HotLoop(), num_workers=1)
     with timepatch.profile(loader) as recorder:
         list(loader)
-    ours = recorder._recording().batches["overhead"].to_numpy(float)
-    assert ours[:2].min() > 0.002  # 100,000 events, at no less than 20 ns
-    assert ours[:2].min() > 5 * ours[2:].min()
+    events = recorder._recording().batches["overhead"].to_numpy(float) / 1e-6
+    assert events.tolist() == pytest.approx([20_000] * 2 + [0] * 4, abs=3000)
 
 
 class Waits(HotLoop):

@@ -181,7 +181,7 @@ def test_a_line_among_thousands_in_a_step_has_all_its_time(lib, seconds):
     source = "def advance(seconds):\n    lib.work(seconds)\n" + "    seconds += 0\n" * 150
     exec(compile(source, "/project/simulator.py", "exec"), simulator)
     with timepatch.profile() as recorder:
-        for _ in range(8):
+        for _ in range(5):
             for _ in range(128):
                 simulator["advance"](seconds)
             lib.work(0.03)

@@ -167,34 +167,44 @@ def test_a_class_patch_records_every_instance(cls, name, use):
     assert entries(target) == before
 
 
-@each_case
+def one_of_each():
+    return [(cls(), name, use) for cls, name, use in CASES.values()]
+
+
 @pytest.mark.parametrize("duplicate", ["pickle", "copy", "deepcopy"])
-def test_copies_hold_nothing_of_ours_and_record_nothing(cls, name, use, duplicate):
-    target = cls()
-    expected = use(target)
-    with time_method(target, name) as recorder:
-        data = pickle.dumps(target)
-        assert b"timepatch" not in data
-        twin = pickle.loads(data) if duplicate == "pickle" else getattr(copy, duplicate)(target)
-        assert use(twin) == expected
+def test_copies_hold_nothing_of_ours_and_record_nothing(duplicate):
+    twins = []
+    with Recorder() as recorder:
+        for target, name, use in one_of_each():
+            expected = use(target)
+            time_method(target, name, recorder=recorder)
+            data = pickle.dumps(target)
+            assert b"timepatch" not in data, name
+            twin = pickle.loads(data) if duplicate == "pickle" else getattr(copy, duplicate)(target)
+            assert use(twin) == expected, name
+            twins.append(twin)
+            untime_method(target, name)
     assert counts(recorder) == {}
-    assert getattr(twin, "function", double) is double
+    assert all(getattr(twin, "function", double) is double for twin in twins)
 
 
-@each_case
 @pytest.mark.parametrize("first_to_stop", [0, 1])
-def test_two_recorders_stop_in_any_order(cls, name, use, first_to_stop):
-    target = cls()
-    before = entries(target)
-    recorders = [time_method(target, name, recorder=Recorder()) for _ in range(2)]
-    use(target)
-    recorders[first_to_stop].stop()
-    use(target)
-    assert len(getattr(target, f"time_of_{name}")) == 2
-    recorders[1 - first_to_stop].stop()
-    assert len(rows(recorders[first_to_stop])) == 1
-    assert len(rows(recorders[1 - first_to_stop])) == 2
-    assert entries(target) == before
+def test_two_recorders_stop_in_any_order(first_to_stop):
+    cases, recorders = one_of_each(), [Recorder(), Recorder()]
+    before = [entries(target) for target, _, _ in cases]
+    for recorder in recorders:
+        for label, (target, name, _) in zip(CASES, cases, strict=True):
+            time_method(target, name, recorder=recorder, label=label)
+    first, second = recorders[first_to_stop], recorders[1 - first_to_stop]
+    with second:
+        with first:
+            for target, _, use in cases:
+                use(target)
+        for target, _, use in cases:
+            use(target)
+        assert len(cases[0][0].time_of_method) == 2
+    assert (counts(first), counts(second)) == (dict.fromkeys(CASES, 1), dict.fromkeys(CASES, 2))
+    assert [entries(target) for target, _, _ in cases] == before
 
 
 def test_a_timed_method_keeps_its_kind_and_description():

@@ -274,10 +274,10 @@ def test_a_graph_like_the_last_is_not_walked_again(fake, monkeypatch):
 
 def test_our_own_cost_is_measured_for_each_step(fake):
     with profile() as recorder:
-        train(Net(), DataLoader(Numbers(4000, cost=1), 500))
+        train(Net(), DataLoader(Numbers(800, cost=1), 100))
     steps = recorder._recording().steps
     assert (steps["overhead"] > 0).all()
-    assert (steps["duration"] - steps["overhead"]).tolist() == pytest.approx([500] * 8)
+    assert (steps["duration"] - steps["overhead"]).tolist() == pytest.approx([100] * 8)
     assert recorder.environment["overhead"] == pytest.approx(steps["overhead"].sum(), rel=0.5)
 
 

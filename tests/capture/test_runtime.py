@@ -31,8 +31,8 @@ def train(each_step=lambda step: None, *, data=None, model=None, call=None, step
     model = nn.Linear(4, 1) if model is None else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     data = torch.ones(steps * 2, 4) if data is None else data
-    epochs, window = loading.pop("epochs", 1), loading.pop("window", {})
-    with timepatch.profile(**window) as recorder:
+    epochs, settings = loading.pop("epochs", 1), loading.pop("settings", {})
+    with timepatch.profile(**settings) as recorder:
         loader = DataLoader(data, 2, **loading)
         for _ in range(epochs):
             for step, x in enumerate(loader):
@@ -332,7 +332,7 @@ class TestSwitches:
         def switch(step):
             torch.autograd.set_detect_anomaly(step < 20)
 
-        assert "debug_mode" not in findings(train(switch, steps=30, window={"skip": 24}))
+        assert "debug_mode" not in findings(train(switch, steps=30, settings={"skip": 24}))
 
     def test_the_profiler_and_tracemalloc(self):
         tracemalloc.start()
@@ -377,5 +377,6 @@ def test_a_sample_that_was_quick_in_another_epoch_is_not_slow(
     fake, monkeypatch, most_rows, slow_epochs, is_slow
 ):
     monkeypatch.setattr("timepatch._analysis.condense.MOST_ROWS", most_rows)
-    recorder = train(data=SlowOnce(fake.sleep, slow_epochs), epochs=3)
+    settings = {"lines": False, "operators": False}
+    recorder = train(data=SlowOnce(fake.sleep, slow_epochs), epochs=3, settings=settings)
     assert ("slow_sample" in findings(recorder)) == is_slow

@@ -70,8 +70,8 @@ def update(optimizer, output):
     optimizer.step()
 
 
-def report_of(step, steps=12):
-    with timepatch.profile(operators=False) as timings:
+def report_of(step, steps=12, *, lines=False):
+    with timepatch.profile(operators=False, lines=lines) as timings:
         for number, batch in enumerate(DataLoader(torch.ones(steps, 1, 2), batch_size=None)):
             step(number, batch)
     return timings.report()
@@ -104,7 +104,7 @@ def gan(detach):
         if number % 4 == 3:
             update(for_generator, critic(generator(real)))
 
-    return report_of(step, steps=20)
+    return report_of(step, steps=20, lines=True)
 
 
 def test_a_missing_detach_is_found_at_the_call_of_the_generator():

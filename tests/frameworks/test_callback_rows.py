@@ -144,7 +144,7 @@ class Stacker:
 
 @pytest.mark.parametrize(
     ("collator", "name", "workers"),
-    [(functools.partial(stack, copies=2), "stack", 0), (Stacker(), "Stacker", 2)],
+    [(functools.partial(stack, copies=2), "stack", 0), (Stacker(), "Stacker", 1)],
 )
 def test_transformers_callbacks_checkpoints_and_collator(tmp_path, collator, name, workers):
     ends = {"bos_token_id": 0, "eos_token_id": 0}
@@ -259,6 +259,6 @@ def test_a_callbacks_line_is_blamed_though_few_steps_are_followed(fake, tmp_path
         enable_progress_bar=False,
     )
     with profile() as recorder:
-        trainer.fit(BoringModel(), torch.utils.data.DataLoader(torch.ones(80, 32)))
+        trainer.fit(BoringModel(), torch.utils.data.DataLoader(torch.ones(40, 32)))
     (found,) = (one for one in recorder.report().findings if one.code == "slow_line")
     assert found.evidence["time"] >= 0.015

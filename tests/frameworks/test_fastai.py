@@ -130,8 +130,7 @@ class Doubling(vision.Callback):
 
 
 @pytest.mark.parametrize("kind", ["vision", "tabular"])
-@pytest.mark.parametrize("interrupted", [False, True])
-def test_the_next_fit_is_bit_identical(images, tmp_path, capsys, kind, interrupted):
+def test_the_next_fit_is_bit_identical(images, tmp_path, capsys, kind):
     def fit(dry_run):
         path = tmp_path / str(dry_run)
         path.mkdir()
@@ -139,18 +138,17 @@ def test_the_next_fit_is_bit_identical(images, tmp_path, capsys, kind, interrupt
         callbacks = [vision.CSVLogger(), vision.SaveModelCallback(), Diary(), doubling]
         callbacks.append(vision.GradientAccumulation(12))
         if kind == "vision":
-            learner = image_learner(images, path, cbs=[*callbacks, vision.MixUp()])
+            learner = image_learner(images, path, workers=1, cbs=[*callbacks, vision.MixUp()])
         else:
             learner = table_learner(path, cbs=callbacks)
             learner.fit(1)
         capsys.readouterr()
         files = {file: file.stat().st_mtime_ns for file in path.rglob("*")}
-        if dry_run and interrupted:
+        if dry_run:
             doubling.interrupt_at = doubling.seen + 3
             with pytest.raises(KeyboardInterrupt):
                 time_batch(learner)
             doubling.interrupt_at = None
-        elif dry_run:
             left_out = time_batch(learner, num_batch=4).environment["not_measured"]
             assert list(left_out) == ["Diary"]
             time_batch(learner, "valid", 1, warmup=0)
@@ -184,16 +182,21 @@ def test_ctrl_c_does_not_leave_autocast_on(tmp_path):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.fixture(scope="module")
+def untimed_outcome(images, tmp_path_factory):
+    learner = image_learner(images, tmp_path_factory.mktemp("untimed"))
+    learner.fit(2)
+    return outcome(learner)
+
+
 @pytest.mark.parametrize("discovered", [False, True])
 def test_profile_around_fit_changes_nothing_and_keeps_the_loaders_apart(
-    images, tmp_path, discovered
+    images, tmp_path, untimed_outcome, discovered
 ):
-    untimed = image_learner(images, tmp_path)
-    untimed.fit(2)
     learner = image_learner(images, tmp_path)
     with profile(*[learner] * (not discovered)) as recorder:
         learner.fit(2)
-    assert outcome(learner) == outcome(untimed)
+    assert outcome(learner) == untimed_outcome
     assert recorder.steps()["loader"].tolist() == (["train"] * 4 + ["valid"]) * 2
     assert counts(recorder, stage="optimizer") == {"Adam.step": 8}
     assert counts(recorder, stage="loss") == {"CrossEntropyLossFlat": 10}

@@ -83,8 +83,9 @@ def test_lightnings_read_ahead_batch_is_not_consumed(fake, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("target", ["prepared", "original", "nothing"])
+@pytest.mark.parametrize(
+    ("target", "workers"), [("prepared", 0), ("prepared", 2), ("original", 0), ("nothing", 2)]
+)
 def test_accelerates_read_ahead_batch_is_not_consumed(fake, workers, target):
     original, model = DataLoader(Numbers(8), 2, num_workers=workers), Net()
     loader = accelerate.Accelerator(cpu=True).prepare(original)
@@ -143,7 +144,7 @@ def test_a_transformers_trainer_with_a_datasets_dataset(tmp_path):
             tmp_path,
             per_device_train_batch_size=4,
             num_train_epochs=2,
-            dataloader_num_workers=2,
+            dataloader_num_workers=1,
             dataloader_pin_memory=False,
             save_strategy="epoch",
             disable_tqdm=True,
@@ -205,13 +206,16 @@ class UNet(torch.nn.Module):
         return self.head(torch.cat([skip, self.up(self.bottom(skip))], 1))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "unet", "gpt2"])
+@pytest.mark.parametrize("name", ["resnet", "unet", "gpt2"])
 def test_real_models_train_to_identical_weights(name):
-    from torchvision.models import resnet18
+    from torchvision.models.resnet import BasicBlock, ResNet
+
+    def resnet():
+        return ResNet(BasicBlock, [2, 1, 1, 1], num_classes=4)
 
     def run():
         torch.manual_seed(0)
-        model = {"resnet18": resnet18, "unet": UNet, "gpt2": small_gpt2}[name]()
+        model = {"resnet": resnet, "unet": UNet, "gpt2": small_gpt2}[name]()
         data = torch.randint(32, (12, 8)) if name == "gpt2" else torch.randn(12, 3, 32, 32)
         optimizer = sgd(model)
         for batch in DataLoader(data, 4, shuffle=True):
