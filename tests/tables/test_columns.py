@@ -12,7 +12,7 @@ import timepatch
 from timepatch._output.csv import write_csv
 from timepatch._recording import rows
 from timepatch._recording.rows import Beat, Block, Fetch, Pass, Site, StepRule, TimerCost
-from timepatch._tables import cuts, schema
+from timepatch._tables import schema
 from timepatch._tables.build import build
 from timepatch._tables.loop_thread import loop_threads
 
@@ -91,10 +91,8 @@ def test_a_block_without_costs_takes_its_neighbours_or_else_has_none():
     assert nanoseconds(built(bare).steps["overhead"]) == [None] * 3
 
 
-@pytest.mark.parametrize("size", [2, 1000])
 @pytest.mark.parametrize(("combine", "first"), [("sum", 27), ("max", 9), ("last", 4)])
-def test_one_line_of_the_schema_makes_a_column_of_readings(combine, first, size, monkeypatch):
-    monkeypatch.setattr(cuts, "RANGE_ROWS", size)
+def test_one_line_of_the_schema_makes_a_column_of_readings(combine, first, monkeypatch):
     monkeypatch.setitem(schema.READINGS, "probe", schema.Reading(schema.INTEGER, combine))
     monkeypatch.setitem(schema.STEPS, "probe", schema.INTEGER)
     values = {10: 5, 20: 9, 30: 8, 40: 1, 1000: 4, 2001: 0, 3500: 99}

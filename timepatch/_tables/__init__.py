@@ -1,5 +1,5 @@
 """Turn raw rows into the tables of a recording.
 
 Each read builds the tables anew. Nesting, self time and batch membership are worked out with NumPy
-from the rows' intervals, a range at a time, which bounds the memory that takes.
+from the rows' intervals. A monitored run is built a part at a time, from its backlog.
 """

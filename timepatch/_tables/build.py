@@ -12,7 +12,8 @@ import pandas as pd
 from timepatch._recording.rows import Snapshot
 from timepatch._tables import schema
 from timepatch._tables.arrays import NONE, Columns, Integers, positions
-from timepatch._tables.calls_table import CallsTable
+from timepatch._tables.calls_table import calls_table, shown_calls
+from timepatch._tables.column_types import assembled
 from timepatch._tables.events import events_table, exchanges_table, layers_table
 from timepatch._tables.kernel_times import with_kernel_times
 from timepatch._tables.labels import as_text, with_labels
@@ -23,7 +24,7 @@ from timepatch._tables.notes import integers
 from timepatch._tables.operator_calls import operator_calls_and_kernels
 from timepatch._tables.packing import MISSING, as_flags, as_integers, as_seconds
 from timepatch._tables.run import Run
-from timepatch._tables.schema import CPU_COLUMNS, Recording, conform
+from timepatch._tables.schema import CPU_COLUMNS, Recording
 from timepatch._tables.steps_table import step_columns
 from timepatch._tables.timeline import Timeline
 
@@ -37,7 +38,7 @@ def build(snapshot: Snapshot) -> Recording:
     operator_calls, kernels = operator_calls_and_kernels(run, timeline)
     recording = Recording(
         environment=build_environment(run),
-        calls=CallsTable(run, timeline, loads).slices,
+        calls=calls_table(run, timeline, loads),
         batches=_table(run, _batches(run, loads), schema.BATCHES),
         steps=_table(run, step_columns(run, timeline), schema.STEPS),
         epochs=_table(run, _epochs(run, loads), schema.EPOCHS),
@@ -63,14 +64,15 @@ def build_environment(run: Run) -> dict[str, Any]:
 
 
 def _sites_called(run: Run) -> set[int]:
+    calls = {process: process.calls for process in run.processes}
     if run.snapshot.skip:  # what ran only in the skipped steps doesn't count
         timeline = Timeline(run)
-        return CallsTable(run, timeline, Loads(run, timeline)).sites_called()
+        loads = Loads(run, timeline)
+        calls = {process: shown_calls(timeline, loads, process)[0] for process in calls}
     return {
         site
-        for process in run.processes
-        for piece in process.pieces
-        for site in run.site_of(process, piece.sites_called).tolist()
+        for process, own in calls.items()
+        for site in run.site_of(process, np.unique(own.site[~own.recomputing])).tolist()
     }
 
 
@@ -103,7 +105,7 @@ def _table(run: Run, columns: Columns, types: Mapping[str, str]) -> pd.DataFrame
             typed[name] = as_seconds(values)
         else:
             typed[name] = as_flags(values) if types[name] == schema.FLAG else as_integers(values)
-    return conform(typed, types)
+    return assembled(typed, types, len(typed["rank"]))
 
 
 def _since(start: Integers, end: Integers) -> Integers:

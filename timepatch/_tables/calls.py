@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from timepatch._recording import rows as raw
-from timepatch._tables.arrays import FOREVER, NONE, Integers, inherited, pick, positions, sums
+from timepatch._tables.arrays import (
+    FOREVER,
+    NONE,
+    Flags,
+    Integers,
+    inherited,
+    pick,
+    positions,
+    sums,
+)
 from timepatch._tables.segments import UNMEASURED, Segments
 
 
@@ -17,7 +26,6 @@ from timepatch._tables.segments import UNMEASURED, Segments
 class ProcessCalls:
     """One process's calls, in nanoseconds. `parent` is a position in these same arrays."""
 
-    row: Integers  # the raw row that it stands for, if there is one
     site: Integers
     is_layer_backward: NDArray[np.bool_]
     recomputing: NDArray[np.bool_]
@@ -33,45 +41,54 @@ class ProcessCalls:
     thread: Integers
     parent: Integers
 
-    def only(self, kept: Integers) -> ProcessCalls:
-        """These calls in this order. An orphan goes to its nearest remaining ancestor."""
+    def keep(self, rows: Integers) -> None:
+        """Only these calls, in this order. An orphan goes to its nearest remaining ancestor."""
         position = np.full(len(self.start), NONE)
-        position[kept] = np.arange(len(kept))
-        if len(kept) < len(self.start):
-            position = inherited(position, self.parent, NONE)
-        calls = ProcessCalls(*(getattr(self, field.name)[kept] for field in fields(self)))
-        calls.parent = pick(position, calls.parent)
-        return calls
+        position[rows] = np.arange(len(rows))
+        position = inherited(position, self.parent, NONE)
+        for name, column in vars(self).items():
+            setattr(self, name, column[rows])
+        self.parent = pick(position, self.parent)
+
+    def extend(self, others: ProcessCalls) -> None:
+        for name, column in vars(self).items():
+            setattr(self, name, np.concatenate([column, getattr(others, name)]))
 
 
 def join(segments: Segments) -> ProcessCalls:
     kind = segments.kind
     calls = ProcessCalls(
-        row=segments.row,
         site=segments.site,
         is_layer_backward=np.zeros(len(kind), bool),
         recomputing=segments.recomputing,
         device=segments.device,
-        error=segments.error.copy(),
+        error=segments.error,
         start=segments.start,
         duration=segments.end - segments.start,
-        self_time=segments.self_time.copy(),
+        self_time=segments.self_time,
         device_time=segments.device_time,
-        overhead=segments.overhead.copy(),
-        outside=segments.outside.copy(),
+        overhead=segments.overhead,
+        outside=segments.outside,
         index=np.where(kind == raw.CALL, segments.key, raw.NO_KEY),
         thread=segments.thread,
-        parent=segments.parent.copy(),
+        parent=segments.parent,
     )
     is_part = (kind == raw.NODE) | ((kind >= raw.EDGE) & (kind <= raw.LAST_SLICE))
-    if not is_part.any():
-        return calls
-    whole = ~is_part
+    if is_part.any():
+        _join_parts(segments, calls, whole=~is_part)
+    calls.overhead = np.minimum(calls.overhead, calls.self_time)
+    return calls
+
+
+def _join_parts(segments: Segments, calls: ProcessCalls, whole: Flags) -> None:
+    for name in ("error", "self_time", "overhead", "outside"):  # the segments keep theirs
+        setattr(calls, name, getattr(calls, name).copy())
     _join_edges(segments, calls)
     whole[_join_slices(segments, calls)] = True
-    calls = _add_backward_layers(segments, calls)
+    _add_backward_layers(segments, calls)
     added = np.arange(len(whole), len(calls.start))
-    return calls.only(np.concatenate([np.flatnonzero(whole), added]))
+    calls.keep(np.concatenate([np.flatnonzero(whole), added]))
+    calls.self_time = calls.self_time.clip(min=0)
 
 
 def _redirect_children(calls: ProcessCalls, parts: Integers, into: Integers) -> None:
@@ -124,7 +141,7 @@ def _join_slices(segments: Segments, calls: ProcessCalls) -> Integers:
     return first
 
 
-def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> ProcessCalls:
+def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> None:
     """Append a call for each layer call in each backward pass, nested as the forward calls were."""
     count, kind = len(segments.start), segments.kind
     layers, passes = np.flatnonzero(kind == raw.LAYER), np.flatnonzero(kind == raw.BACKWARD)
@@ -134,7 +151,7 @@ def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> ProcessCall
     known = (made_by != NONE) & (ran_in != NONE)
     nodes, made_by, ran_in = nodes[known], made_by[known], ran_in[known]
     if not len(nodes):
-        return calls
+        return
 
     # The layer call that each one was made in. A recomputed one is made in a node of that call.
     stands_for = np.where(kind == raw.LAYER, np.arange(count), NONE)
@@ -169,7 +186,6 @@ def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> ProcessCall
     host = positions(nodes, segments.parent[recomputed])
     calls.parent[recomputed] = pick(ran_in, host)
     added = ProcessCalls(
-        row=np.full(len(pairs), NONE),
         site=segments.site[layer_of],
         is_layer_backward=np.ones(len(pairs), bool),
         recomputing=np.zeros(len(pairs), bool),
@@ -185,13 +201,12 @@ def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> ProcessCall
         thread=segments.thread[pass_of],
         parent=np.where(above == NONE, pass_of, count + above),
     )
-    names = [field.name for field in fields(ProcessCalls)]
-    calls = ProcessCalls(*(np.concatenate([getattr(calls, n), getattr(added, n)]) for n in names))
+    calls.extend(added)
+
     # The pass loses its layers' time, and that of the recomputation which has moved up to it.
     is_node = np.concatenate([kind == raw.NODE, np.zeros(len(pairs), bool)])
     inner = sums(np.where(is_node, NONE, calls.parent), calls.duration, len(calls.start))
     calls.self_time[passes] = np.maximum(calls.duration - inner, 0)[passes]
-    return calls
 
 
 def _deepest_first(parent: Integers) -> list[Integers]:

@@ -14,14 +14,18 @@ _NAMES_DTYPE = pd.Index([], dtype=str).dtype  # which depends on the version of 
 
 
 def with_types(given: pd.DataFrame, types: Mapping[str, str]) -> pd.DataFrame:
-    nowhere = np.full(len(given), -1, np.int8)
-    typed = {
-        name: _typed(given[name], dtype)
-        if name in given
-        else _no_values(dtype).take(nowhere, allow_fill=True)
+    typed = {name: _typed(given[name], dtype) for name, dtype in types.items() if name in given}
+    return assembled(typed, types, len(given))
+
+
+def assembled(typed: Mapping[str, Any], types: Mapping[str, str], size: int) -> pd.DataFrame:
+    """From columns that have their types already. Absent ones become missing."""
+    nowhere = np.full(size, -1, np.int8)
+    columns = {
+        name: typed[name] if name in typed else _no_values(dtype).take(nowhere, allow_fill=True)
         for name, dtype in types.items()
     }
-    return pd.DataFrame(typed, copy=False)
+    return pd.DataFrame(columns, copy=False)
 
 
 @functools.cache

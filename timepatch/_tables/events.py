@@ -52,7 +52,7 @@ def events_table(run: Run, timeline: Timeline, loads: Loads) -> pd.DataFrame:
             if step != NONE or timeline.opens <= middle <= timeline.closes
         ]
     rows.sort(key=lambda row: row["start"])
-    return schema.conform(pd.DataFrame(with_labels(rows)), schema.EVENTS)
+    return schema.conform(pd.DataFrame(with_labels(rows)) if rows else {}, schema.EVENTS)
 
 
 def exchanges_table(run: Run, timeline: Timeline, loads: Loads) -> pd.DataFrame:

@@ -34,22 +34,6 @@ def containing(starts: Integers, ends: Integers, times: Integers) -> Integers:
     return np.where((position >= 0) & (times < ends[position]), position, NONE)
 
 
-class Intervals:
-    """Finds those of many intervals, in any order, that touch a period."""
-
-    def __init__(self, starts: Integers, ends: Integers) -> None:
-        self._starts, self._ends = starts, ends
-        self._order = np.argsort(starts, kind="stable")
-        self._reached = np.maximum.accumulate(ends[self._order])
-
-    def during(self, earliest: int, latest: int) -> Integers:
-        """Their positions, in order of start."""
-        last = np.searchsorted(self._starts, latest, side="right", sorter=self._order)
-        found = self._order[np.searchsorted(self._reached, earliest) : last]
-        touching: Integers = found[self._ends[found] >= earliest]
-        return touching
-
-
 class Coverage:
     """The union of intervals that may overlap, as sorted and disjoint ones."""
 

@@ -57,17 +57,21 @@ class ThreadCalls(NamedTuple):
     kept: NDArray[np.float64]  # the share of its self time that is not our timers' cost
 
     @classmethod
-    def on_thread(cls, segments: Segments | None, thread: int, backward: int) -> ThreadCalls:
+    def on_thread(cls, segments: Segments, thread: int, backward: int) -> ThreadCalls:
         """Autograd's nodes have no site, and are given that of the whole pass."""
-        if segments is None:
-            nothing = np.zeros(0, np.int64)
-            return cls(nothing, nothing, nothing, nothing, np.zeros(0))
         rows = np.flatnonzero(segments.thread == thread)
         # What autograd's own threads ran counts as this thread's, so its rows may lie apart.
         parent = positions(rows, segments.parent[rows])
         site = np.where(segments.kind[rows] == NODE, backward, segments.site[rows])
         kept = 1 - segments.overhead[rows] / np.maximum(segments.self_time[rows], 1)
         return cls(segments.start[rows], segments.end[rows], parent, site, kept.clip(0, 1))
+
+    def during(self, span: tuple[int, int]) -> ThreadCalls:
+        rows = np.flatnonzero((self.start <= span[1]) & (self.end >= span[0]))
+        parent = positions(rows, self.parent[rows])
+        return ThreadCalls(
+            self.start[rows], self.end[rows], parent, self.site[rows], self.kept[rows]
+        )
 
     def innermost(self, times: Integers) -> Integers:
         # Of edges at one moment, ends come first, the inner before the outer.

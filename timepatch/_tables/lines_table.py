@@ -13,6 +13,7 @@ from timepatch._recording.marks import IN_LIBRARY, NO_LINE, OUTSIDE, UNSEEN, WAT
 from timepatch._recording.stages import LAYER_STAGES, LOADING
 from timepatch._tables import schema
 from timepatch._tables.arrays import FOREVER, NONE, Columns, Flags, Integers, pick, sums
+from timepatch._tables.column_types import assembled
 from timepatch._tables.labels import as_text
 from timepatch._tables.line_times import (
     MARK_TYPE,
@@ -27,7 +28,6 @@ from timepatch._tables.loads import Loads
 from timepatch._tables.memory import line_memory, rises_of
 from timepatch._tables.notes import concatenated, integers
 from timepatch._tables.packing import MISSING, as_flags, as_integers, as_seconds
-from timepatch._tables.pieces import Piece
 from timepatch._tables.processes import Process
 from timepatch._tables.run import Run
 from timepatch._tables.timeline import Timeline
@@ -39,6 +39,7 @@ _BACKWARD, _BACKWARD_NAME = -2, "torch.autograd.backward"  # stands for the site
 # A library is named if it took this share of the runs in which calls were timed, and if those runs
 # were not far quicker than the line's others.
 _MOST_OF_IT, _TYPICAL = 0.5, 0.25
+_CALLS_AT_ONCE = 1 << 14  # laying marks over a call takes most of a kilobyte for a moment
 _NAMED_INSIDE = (*LOADING, *LAYER_STAGES, "backward", "wait")  # stages
 
 
@@ -110,7 +111,7 @@ def lines_table(run: Run, timeline: Timeline, loads: Loads) -> pd.DataFrame:
         "memory_on_device": as_flags(memory["on_device"]),
         "memory_estimated": as_flags(memory["estimated"]),
     }
-    return schema.conform(columns, schema.LINES)
+    return assembled(columns, schema.LINES, len(source))
 
 
 def _texts(source: Integers, texts: list[str | None]) -> Any:
@@ -141,35 +142,21 @@ def _times_of(run: Run, timeline: Timeline, loads: Loads, process: Process) -> I
 def _times_on(
     process: Process, thread: int, marks: MarkArray, steps: StepTimes
 ) -> Iterator[Columns]:
-    """A piece of the process's calls at a time, each with the marks up to its last call's end."""
+    """One span of time after another. Calls in which no line has been seen are left out: most
+    layers have none of the user's.
+    """
     times = np.maximum.accumulate(marks["time"])
-    pieces: list[Piece | None] = [*process.pieces] or [None]
-    cuts = [0, *itertools.accumulate((p.latest for p in process.pieces[:-1]), max), FOREVER]
+    calls = ThreadCalls.on_thread(process.segments, thread, _BACKWARD)
+    cuts = np.sort(calls.start)[_CALLS_AT_ONCE::_CALLS_AT_ONCE].tolist()
     with_lines = np.array([NONE])
-    for piece, span in zip(pieces, itertools.pairwise(cuts), strict=True):
+    for span in itertools.pairwise([0, *cuts, FOREVER]):
         first, last = np.searchsorted(times, span, side="right")
         during = slice(np.searchsorted(steps.ends, span[0]), np.searchsorted(steps.starts, span[1]))
         some, those = marks[max(first - 1, 0) : last + 1], StepTimes(*(c[during] for c in steps))
         if len(some) > 1 and len(those.step):
-            table = _times_in(process, piece, thread, some, those, span, with_lines)
-            with_lines = np.union1d(with_lines, table["site"])
-            yield table
-
-
-def _times_in(
-    process: Process,
-    piece: Piece | None,
-    thread: int,
-    marks: MarkArray,
-    steps: StepTimes,
-    span: tuple[int, int],
-    with_lines: Integers,
-) -> Columns:
-    """Only for the calls in which a line has been seen: most layers have none of the user's."""
-    segments = None if piece is None else piece.segments(process.source)
-    table = line_times(marks, ThreadCalls.on_thread(segments, thread, _BACKWARD), steps, span)
-    sites = np.union1d(with_lines, table["site"][table["line"] != NO_LINE])
-    return rows_of(table, np.isin(table["site"], sites) & _is_kept(process, table))
+            table = line_times(some, calls.during(span), those, span)
+            with_lines = np.union1d(with_lines, table["site"][table["line"] != NO_LINE])
+            yield rows_of(table, np.isin(table["site"], with_lines) & _is_kept(process, table))
 
 
 def _is_kept(process: Process, table: Columns) -> Flags:

@@ -47,14 +47,7 @@ class Loads:
         return self._scattered(waits, {p: p.requests[name] for p in waits}, MISSING)
 
     def overhead(self) -> Integers:
-        costs = {}
-        for process, surveys in self._run.surveys.items():
-            costs[process] = cost = np.zeros(len(process.fetch_pass), np.int64)
-            for survey in surveys:
-                cost[survey.fetches] += survey.fetch_overhead
-            np.minimum(cost, process.fetches["end"] - process.fetches["start"], out=cost)
-            if not process.source.rows.has_costs:
-                cost[:] = MISSING
+        costs = {process: process.fetch_overhead() for process in self.of_fetch}
         return self._scattered(self.of_fetch, costs, MISSING)
 
     def _scattered(

@@ -1,4 +1,4 @@
-"""One process's notes. Those that come with every step are kept as columns, not as objects."""
+"""One process's notes, sorted by kind."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from timepatch._recording.clock import Usage
 from timepatch._recording.exchanges import Exchange
 from timepatch._recording.marks import Marks, SourceLine
 from timepatch._recording.memory import WorkerReading
@@ -29,49 +30,53 @@ from timepatch._tables.arrays import Columns, Integers
 from timepatch._tables.packing import MISSING
 from timepatch._tables.schema import CPU_COLUMNS
 
-_USAGE_FIELDS = ("usage", "spent")
-
 
 class Notes:
-    """In the order in which they were written. None is kept as MISSING."""
+    """In the order in which they were written."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
-        self.passes: list[Pass] = []
-        self.pass_ends: list[PassEnd] = []
-        self.shutdowns: list[Shutdown] = []
-        self.events: list[Event] = []
-        self.exchanges: list[Exchange] = []
-        self.traces: list[OperatorTrace] = []
-        self.marks: dict[int, bytearray] = {}  # by thread
-        self.rises = bytearray()
-        self.worker_readings: list[WorkerReading] = []
-        self.source_lines: list[SourceLine] = []
-        self.libraries: list[str] = []
-        self.evaluations: list[Evaluation] = []
-        chunks = {kind: [_columns(kind._fields, [])] for kind in (Fetch, Request, Beat, ModeChange)}
+        noted: dict[type[Note], list[Any]] = defaultdict(list)
         for block in blocks:
-            noted: dict[type[Note], list[Any]] = defaultdict(list)
             for note in block.noted():
                 noted[type(note)].append(note)
-            self.passes += noted[Pass]
-            self.pass_ends += noted[PassEnd]
-            self.shutdowns += noted[Shutdown]
-            self.events += noted[Event]
-            self.exchanges += noted[Exchange]
-            self.traces += noted[OperatorTrace]
-            for marks in noted[Marks]:
-                self.marks.setdefault(marks.thread, bytearray()).extend(marks.marks)
-                self.rises += marks.rises
-                self.source_lines += marks.lines
-                self.libraries += marks.libraries
-            self.worker_readings += noted[WorkerReading]
-            self.evaluations += noted[Evaluation]
-            for kind, columns in chunks.items():
-                if noted[kind]:
-                    columns.append(_columns(kind._fields, noted[kind]))
-        self.fetches, self.requests, self.beats, self.mode_changes = map(
-            concatenated, chunks.values()
-        )
+        self.passes: list[Pass] = noted[Pass]
+        self.pass_ends: list[PassEnd] = noted[PassEnd]
+        self.shutdowns: list[Shutdown] = noted[Shutdown]
+        self.requests: list[Request] = noted[Request]
+        self.fetches: list[Fetch] = noted[Fetch]
+        self.beats: list[Beat] = noted[Beat]
+        self.mode_changes: list[ModeChange] = noted[ModeChange]
+        self.evaluations: list[Evaluation] = noted[Evaluation]
+        self.events: list[Event] = noted[Event]
+        self.exchanges: list[Exchange] = noted[Exchange]
+        self.traces: list[OperatorTrace] = noted[OperatorTrace]
+        self.worker_readings: list[WorkerReading] = noted[WorkerReading]
+
+        self.marks: dict[int, bytearray] = {}  # by thread
+        self.rises = bytearray()
+        self.source_lines: list[SourceLine] = []
+        self.libraries: list[str] = []
+        for marks in noted[Marks]:
+            self.marks.setdefault(marks.thread, bytearray()).extend(marks.marks)
+            self.rises += marks.rises
+            self.source_lines += marks.lines
+            self.libraries += marks.libraries
+
+
+def as_columns(names: Sequence[str], notes: Sequence[Sequence[Any]]) -> Columns:
+    """A column for each field of these notes, but for their usage of the CPU."""
+    fields = zip(*notes, strict=True) if notes else [()] * len(names)
+    return {
+        name: integers(values)
+        for name, values in zip(names, fields, strict=True)
+        if name not in ("usage", "spent")
+    }
+
+
+def cpu_columns(usages: Sequence[Usage | None]) -> Columns:
+    if not any(usages):
+        return {name: np.full(len(usages), MISSING) for name in CPU_COLUMNS}
+    return as_columns(CPU_COLUMNS, [usage or (None, None, None) for usage in usages])
 
 
 def concatenated(chunks: Sequence[Columns]) -> Columns:
@@ -80,16 +85,9 @@ def concatenated(chunks: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def _columns(names: Sequence[str], notes: Sequence[Sequence[Any]]) -> Columns:
-    columns: Columns = {}
-    for position, name in enumerate(names):
-        values = [note[position] for note in notes]
-        if name in _USAGE_FIELDS:
-            columns |= _columns(CPU_COLUMNS, [usage or (None,) * 3 for usage in values])
-        else:
-            columns[name] = integers(values)
-    return columns
-
-
 def integers(values: Sequence[int | None]) -> Integers:
-    return np.array([MISSING if value is None else value for value in values], np.int64)
+    """None becomes MISSING."""
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except TypeError:
+        return np.array([MISSING if value is None else value for value in values], np.int64)

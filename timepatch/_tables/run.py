@@ -45,12 +45,9 @@ class Run:
         self.stages = np.array([STAGE[site.stage] for site in self.sites], np.int64)
         # Those that were asked for, and those in which something timed ran.
         self.loaders = set(snapshot.watched)
-        self.surveys = {p: [p.survey(piece) for piece in p.pieces] for p in self.processes}
-        for process, surveys in self.surveys.items():
-            for survey in surveys:
-                datasets = self.site_of(process, np.array(survey.datasets, np.int64))
-                self.stages[datasets] = STAGE["dataset"]
-                self.loaders.update(passes[key].loader for key in survey.passes_used)
+        for process in self.processes:
+            self.stages[self.site_of(process, process.datasets())] = STAGE["dataset"]
+            self.loaders.update(self.pass_loaders[process.passes_used()].tolist())
         self.pass_counts = np.isin(self.pass_loaders, list(self.loaders))
 
         named = [self.sites[site].loader for site in self.pass_loaders]

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from timepatch._recording import rows as raw
-from timepatch._recording.rows import Site
+from timepatch._recording.rows import Block, Site, TimerCost
 from timepatch._tables.arrays import FOREVER, NONE, Flags, Integers, pick, positions, sums
 from timepatch._tables.intervals import containing, enclosing
-from timepatch._tables.raw_rows import RawRows
 
 UNMEASURED = NONE
+_KINDS = (raw.KIND_MASK >> raw.KIND_SHIFT) + 1
 
 
 @dataclass
 class Source:
     """One process's rows, and what it takes to read them."""
 
-    rows: RawRows
+    blocks: Sequence[Block]
     sites: list[Site]  # the recorder's, and from `first_own` on those that the process made itself
     first_own: int
     device_times: Integers  # rows of start, thread and time on the device's clock
-
-    def __post_init__(self) -> None:
-        self.until = np.array([FOREVER if s.until is None else s.until for s in self.sites])
-        self.generates = np.array([site.stage == "generate" for site in self.sites], bool)
 
     def place(self, numbers: Integers) -> Integers:
         """Where the sites that rows name are in `sites`."""
@@ -45,7 +43,6 @@ class Segments:
     What autograd's own threads ran has the thread of its backward pass.
     """
 
-    row: Integers  # the position among the raw rows
     site: Integers
     kind: Integers
     recomputing: NDArray[np.bool_]
@@ -62,21 +59,35 @@ class Segments:
     outside: Integers  # what timing it added to its caller's
 
 
-def unpack(source: Source, rows: Integers) -> Segments:
-    """These rows, given in the order they were written, without readings and untimed calls."""
-    table, costs = source.rows.at(rows)
+class Readings(NamedTuple):
+    """READING rows, in the order they were written."""
+
+    site: Integers
+    time: Integers
+    value: Integers
+    thread: Integers
+
+
+def unpack(source: Source) -> tuple[Segments, Readings]:
+    """Calls that began after their site was untimed are left out."""
+    table = np.frombuffer(b"".join(block.rows for block in source.blocks), np.int64)
+    table = table.reshape(-1, 5).T
     kind, site = table[0] & raw.KIND_MASK, table[0] & raw.SITE_MASK
-    is_node = kind == raw.NODE
-    is_timed = is_node | (table[1] <= source.until[source.place(np.where(is_node, 0, site))])
-    is_generated = source.generates[source.place(np.where(kind == raw.CALL, site, 0))]
-    if (is_generated := is_generated & (kind == raw.CALL)).any():
+    is_reading, is_node = kind == raw.READING, kind == raw.NODE
+    readings = Readings(*(column[is_reading] for column in (site, table[1], table[3], table[4])))
+
+    until = np.array([FOREVER if s.until is None else s.until for s in source.sites], np.int64)
+    is_timed = is_node | (table[1] <= until[source.place(np.where(is_node, 0, site))])
+    generates = np.array([each.stage == "generate" for each in source.sites], bool)
+    is_generated = generates[source.place(np.where(kind == raw.CALL, site, 0))] & (kind == raw.CALL)
+    if is_generated.any():
         table = _widened(table, np.flatnonzero(is_generated))
     order = _order(table[1], table[4])
-    order = order[(is_timed & (kind != raw.READING))[order]]
-    (head, start, end, key, thread), (inside, outside) = (
-        [column[order] for column in columns] for columns in (table, costs)
-    )
+    order = order[(is_timed & ~is_reading)[order]]
     kind, site, is_node = kind[order], site[order], is_node[order]
+    head, start, end, key, thread = (column[order] for column in table)
+    del table
+    inside, outside = _timer_costs(source.blocks, order, kind)
     # One node's end is the next one's start, so none of their cost lies between them.
     inside, outside = inside + outside * is_node, outside * ~is_node
     parent, duration = enclosing(thread, start, end), end - start
@@ -85,8 +96,7 @@ def unpack(source: Source, rows: Integers) -> Segments:
         thread[rows_of_engine] = thread[passes]
         is_outermost = parent[rows_of_engine] == NONE
         parent[rows_of_engine[is_outermost]] = passes[is_outermost]
-    return Segments(
-        row=rows[order],
+    segments = Segments(
         site=site,
         kind=kind,
         recomputing=(head & raw.RECOMPUTING) != 0,
@@ -102,6 +112,23 @@ def unpack(source: Source, rows: Integers) -> Segments:
         overhead=inside + sums(parent, outside, len(start)),
         outside=outside,
     )
+    return segments, readings
+
+
+def _timer_costs(
+    blocks: Sequence[Block], rows: Integers, kind: Integers
+) -> tuple[Integers, Integers]:
+    """The `TimerCost` of these rows. A block that has none takes the last, or else the first."""
+    costs = next((block.costs for block in blocks if block.costs), ())
+    by_block = []
+    for block in blocks:
+        given = dict(costs := block.costs or costs)
+        usual = given.get(raw.CALL, TimerCost(0, 0))
+        by_block.append([given.get(each << raw.KIND_SHIFT, usual) for each in range(_KINDS)])
+    inside, outside = np.rint(np.reshape(by_block, (-1, 2))).clip(min=0).astype(np.int64).T
+    ends = np.cumsum([len(block.rows) // raw.ROW.size for block in blocks])
+    place = np.searchsorted(ends, rows, side="right") * _KINDS + (kind >> raw.KIND_SHIFT)
+    return inside[place], outside[place]
 
 
 def _widened(table: Integers, generated: Integers) -> Integers:
@@ -149,11 +176,9 @@ def _run_by_engine(
 
 
 def _device_times(times: Integers, start: Integers, thread: Integers) -> Integers:
-    found = np.full(len(start), UNMEASURED)
-    if not len(start):
-        return found
-    in_range = (times[:, 0] >= start.min()) & (times[:, 0] <= start.max())
-    starts, threads, elapsed = times[in_range].T
+    if not len(times):
+        return np.broadcast_to(UNMEASURED, len(start))
+    found, (starts, threads, elapsed) = np.full(len(start), UNMEASURED), times.T
     for each in np.unique(threads):
         rows, measured = np.flatnonzero(thread == each), threads == each
         position = positions(starts[measured], start[rows])
@@ -161,15 +186,12 @@ def _device_times(times: Integers, start: Integers, thread: Integers) -> Integer
     return found
 
 
-def innermost_time(segments: Segments, chosen: Flags, counted: Flags, times: Integers) -> Integers:
-    """How long, up to each of `times`, a chosen segment was the innermost thing on its thread.
-
-    This is a sum over the `counted` segments, so those of several pieces can be added up.
-    """
+def innermost_time(segments: Segments, chosen: Flags, times: Integers) -> Integers:
+    """How long, up to each of `times`, a chosen segment was the innermost thing on its thread."""
     # Entering a segment changes whether we are in a chosen one only if its parent differs.
     level = chosen.astype(np.int64)
     change = level - pick(level, segments.parent, 0)
-    edges = np.flatnonzero(change * counted)
+    edges = np.flatnonzero(change)
     if not len(edges):
         return np.zeros_like(times)
     at = np.concatenate([segments.start[edges], segments.end[edges]])
