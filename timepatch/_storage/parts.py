@@ -31,9 +31,13 @@ def as_part(tables: Mapping[str, pd.DataFrame]) -> Part:
 
 
 def _as_arrow(table: pd.DataFrame, schema: Mapping[str, str]) -> pa.Table:
-    known = (name for name in schema if table[name].notna().any())
+    columns = {name: pa.array(table[name].array, from_pandas=True) for name in schema}
     return pa.table(
-        {name: pa.array(table[name]).cast(layout.ARROW_TYPES[schema[name]]) for name in known}
+        {
+            name: column.cast(layout.ARROW_TYPES[schema[name]])
+            for name, column in columns.items()
+            if column.null_count < len(column)
+        }
     )
 
 

@@ -25,6 +25,7 @@ class SpoolReplay:
         self._backlog = None if saved is None else Backlog.resumed(saved, may_send_more)
         self._may_send_more, self._keep = may_send_more, keep
         self._latest: Update | None = None
+        self._built: Built | None = None  # since the latest update
         self.launch: dict[str, Any] = {}
         self.failure: str | None = None
 
@@ -51,7 +52,7 @@ class SpoolReplay:
                 self._build(seal_all=True)
             self._backlog.skip(*update.gap)
         self._backlog.add(update)
-        self._latest = update
+        self._latest, self._built = update, None
         self.launch = update.description.launch if update.description else self.launch
         if self._backlog.is_full:
             self._build()
@@ -59,7 +60,7 @@ class SpoolReplay:
 
     def tail(self) -> tuple[Tables, dict[str, Any]]:
         """The tables that follow the parts so far, and what an index says of the whole."""
-        built, backlog, latest = self._build(), self._backlog, self._latest
+        built, backlog, latest = self._built or self._build(), self._backlog, self._latest
         assert backlog is not None
         assert latest is not None
         facts = {
@@ -86,6 +87,7 @@ class SpoolReplay:
             built = self._backlog.build()
         if built.sealed is not None:
             self._keep(built.sealed)
+        self._built = built._replace(sealed=None)
         return built
 
 

@@ -7,6 +7,7 @@ So each build has rows that were sealed before, rows to seal now, and a tail tha
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import pandas as pd
 from timepatch._recording import feed
 from timepatch._recording.feed import Description, Update, lasting
 from timepatch._recording.journal import joined_by_sender
-from timepatch._recording.rows import Block, Event, Fetch, Snapshot
+from timepatch._recording.rows import Block, Event, Fetch, Note, Snapshot
 from timepatch._recording.stages import COMPUTE_STAGES
 from timepatch._tables.arrays import NONE, Flags, Table, pick
 from timepatch._tables.build import build
@@ -48,6 +49,17 @@ class Built(NamedTuple):
     sealed: Tables | None
     tail: Tables
     environment: dict[str, Any]
+
+
+class _KeptBlock(Block):
+    """Every build reads its notes, and decoding them is the writer's largest cost."""
+
+    @functools.cached_property
+    def _decoded(self) -> list[Note]:
+        return super().noted()
+
+    def noted(self) -> list[Note]:
+        return self._decoded
 
 
 class Backlog:
@@ -90,7 +102,7 @@ class Backlog:
         pid, start = state["origin"]
         backlog = cls(pid, start, may_send_more)
         vars(backlog).update(zip(_PLAIN_STATE, state["plain"], strict=True))
-        backlog._blocks = [(time, feed.block_from(block)) for time, block in state["blocks"]]
+        backlog._blocks = [(time, _KeptBlock(*feed.block_from(b))) for time, b in state["blocks"]]
         backlog._device_times = bytearray(state["device_times"])
         backlog._description = feed.description_from(state["description"])
         for name, keys in state["sealed_keys"].items():
@@ -111,7 +123,7 @@ class Backlog:
     def add(self, update: Update) -> None:
         self._latest, self._description = update, update.description or self._description
         blocks = joined_by_sender(update.blocks)
-        self._blocks += [(self._seconds(update.time), block) for block in blocks]
+        self._blocks += [(self._seconds(update.time), _KeptBlock(*block)) for block in blocks]
         self._device_times += update.device_times
         self._size += sum(map(_size_of, blocks)) + len(update.device_times)
 
@@ -279,11 +291,13 @@ class Backlog:
     def _forget(self, before: float, awaited: set[float]) -> None:
         """A block that had ended by then stays only for a fetch or event of `awaited` start."""
 
+        earliest = min(awaited, default=np.inf)
+
         def stays(entry: tuple[float, Block]) -> bool:
             time, block = entry
             if time >= before:
                 return True
-            if not awaited:
+            if time < earliest:
                 return False
             starts = (note.start for note in block.noted() if isinstance(note, Fetch | Event))
             return any(self._seconds(start) in awaited for start in starts)
