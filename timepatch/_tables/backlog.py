@@ -146,7 +146,7 @@ class Backlog:
         first = int(np.searchsorted(steps["start"], self._sealed_until - _EXACT))
         tables["calls"] = self._with_lasting_ids(tables["calls"], keys["calls"][0])
         is_new = {name: self._is_new(name, tables[name], keys[name], first) for name in tables}
-        new = self._renumbered({n: t[is_new[n]] for n, t in tables.items()}, first)
+        new = self._renumbered({n: _only(t, is_new[n]) for n, t in tables.items()}, first)
         environment = self._environment(recording, new["calls"])
         whole = {"epochs": recording.epochs, "layers": recording.layers}
 
@@ -161,8 +161,8 @@ class Backlog:
         self.sealed_steps += count
         goes = {name: self._is_settled(name, t, until, recording) for name, t in new.items()}
         goes["events"] &= ~_awaits_a_step(new["events"], new["batches"][~goes["batches"]])
-        sealed = {name: table[goes[name]] for name, table in new.items()}
-        tail = {name: table[~goes[name]] for name, table in new.items()}
+        sealed = {name: _only(table, goes[name]) for name, table in new.items()}
+        tail = {name: _only(table, ~goes[name]) for name, table in new.items()}
 
         for name, stays in is_new.items():
             stays[np.flatnonzero(stays)[goes[name]]] = False
@@ -236,7 +236,7 @@ class Backlog:
 
     def _renumbered(self, new: Tables, first_step: int) -> Tables:
         shift = self.sealed_steps - first_step
-        new = {name: table.assign(step=table["step"] + shift) for name, table in new.items()}
+        new = {n: t.assign(step=t["step"] + shift) if len(t) else t for n, t in new.items()}
         calls = new["calls"]
         # What ran inside a long call, such as a span round an epoch, has partly been forgotten.
         is_long = calls["step"].isna() & calls["consumed"].isna() & (calls["pid"] == self._pid)
@@ -324,6 +324,11 @@ class Backlog:
         self._device_times = bytearray(records.tobytes())
         self._size = sum(_size_of(block) for _, block in self._blocks) + len(self._device_times)
         self._size_when_sealed = self._size
+
+
+def _only(table: pd.DataFrame, chosen: Flags) -> pd.DataFrame:
+    """Most tables are empty, and pandas takes milliseconds to select from one."""
+    return table if chosen.all() else table[chosen]
 
 
 def _size_of(block: Block) -> int:

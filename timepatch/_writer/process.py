@@ -6,6 +6,7 @@ If it outlives a program that is killed, it writes what is in the spool, and not
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from timepatch._storage import folder
 from timepatch._writer.program import Program
 
 _NICENESS = 5  # training comes first, but a busy machine must not starve the writer
+_NEW_OBJECTS = 100_000  # between collections; a part has tens of thousands of notes, and no cycles
 
 
 def main(directory: Path) -> None:
@@ -43,6 +45,8 @@ def main(directory: Path) -> None:
                 folder.add_to_identity(directory, {"writer": folder.process_identity()})
             from timepatch._writer.writer import Writer
 
+            gc.freeze()  # or each full collection would walk all of pandas
+            gc.set_threshold(_NEW_OBJECTS)
             Writer(directory, program, reply).run()
     except Exception as error:
         reply(Reply(0, None, f"its writer failed with {type(error).__name__}: {error}"))

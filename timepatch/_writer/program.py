@@ -61,11 +61,16 @@ class Program:
         next_beat, readings = 0.0, [0, 0]
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            while is_running(process):
-                self._seen_at = time.monotonic()
-                readings = [readings[1], process.memory_info().rss]
-                self.memory = max(readings) or self.memory  # a dying process has freed some
-                if time.monotonic() >= next_beat:
+            while True:
+                # Its state costs most to ask for. A program that dies closes its pipe as a rule.
+                is_beat = time.monotonic() >= next_beat
+                if (is_beat or not self._is_listening) and not is_running(process):
+                    break
+                if resident := process.memory_info().rss:  # a dead one has none
+                    self._seen_at = time.monotonic()
+                    readings = [readings[1], resident]
+                    self.memory = max(readings)  # a dying process has freed some
+                if is_beat:
                     next_beat = time.monotonic() + folder.BEAT
                     folder.beat(self._directory)
                 time.sleep(_LOOK_EVERY)

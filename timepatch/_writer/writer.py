@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import psutil
 import pyarrow as pa
 
@@ -84,7 +83,7 @@ class Writer:
             self._write(is_last=True, more={"reruns": reruns})
 
     def _note(self, tables: Tables) -> None:
-        self._figures.add(tables["steps"])
+        self._figures.add(Table.of(tables["steps"]))
         if len(tables.get("operator_calls", ())):
             self._traced = {name: tables[name] for name in ("operator_calls", "kernels", "steps")}
 
@@ -149,15 +148,15 @@ class _Figures:
         self._shares: dict[bool, dict[str, float]] = {}  # of _GETTING_DATA, as last seen
         self._memory: dict[str, float] = {}
 
-    def add(self, table: pd.DataFrame) -> None:
-        table = table[table["step"] > self._last_step]
-        if table.empty:
+    def add(self, table: Table) -> None:
+        table = table.take(table["step"] > self._last_step)
+        if not len(table):
             return
-        self._last_step = int(table["step"].iloc[-1])
-        table = table[Table.of(table)["traced"] != 1]
-        evaluates = (table["mode"] == "eval").to_numpy()
+        self._last_step = int(table["step"][-1])
+        table = table.take(table["traced"] != 1)
+        evaluates = table.is_among("mode", "eval")
         for mode in np.unique(evaluates).tolist():
-            steps = Table.of(table).take(evaluates == mode)
+            steps = table.take(evaluates == mode)
             stages = [name for name in STEP_PARTS if not np.isnan(steps[name]).all()]
             new = {"steps": len(steps), "step_time": total(steps["duration"])}
             new |= {stage: total(steps[stage]) for stage in stages}
@@ -169,10 +168,10 @@ class _Figures:
             sums = self._sums.setdefault(mode, {})
             sums |= {name: sums.get(name, 0) + value for name, value in new.items()}
         for name in ("memory", "device_memory"):
-            if len(read := table[name].dropna()):
-                self._memory[name] = int(read.iloc[-1])
+            if len(read := table[name][~np.isnan(table[name])]):
+                self._memory[name] = int(read[-1])
         for name in ("peak_memory", "device_peak_memory"):
-            if len(read := table[name].dropna()):
+            if len(read := table[name][~np.isnan(table[name])]):
                 self._memory[name] = max(int(read.max()), self._memory.get(name, 0))
 
     def take(self) -> dict[str, float] | None:
