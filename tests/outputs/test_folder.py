@@ -14,7 +14,7 @@ from commands import finished
 
 import timepatch
 from timepatch._storage import folder, thinning
-from timepatch._storage.folder_reader import read_run, step_history
+from timepatch._storage.folder_reader import read_run, read_steps
 from timepatch._storage.folder_writer import FolderWriter
 from timepatch._storage.parts import as_part
 
@@ -193,6 +193,6 @@ def test_a_long_run_keeps_every_step_and_an_even_share_of_the_rest(tmp_path, mon
     assert words(run.save(tmp_path / "run.parquet")) == words(tmp_path)
 
     (rank,) = folder.latest_run(tmp_path)
-    assert step_history(rank, since=1234)["step"].tolist() == list(range(1234, 2000))
+    assert read_steps(rank, ["step"], since=1234)["step"].tolist() == list(range(1234, 2000))
     latest = read_run([rank], last_steps=50)
     assert latest.batches["step"].tolist() == list(range(1900, 2000))

@@ -12,7 +12,6 @@ import sys
 import time
 
 import numpy as np
-import pandas as pd
 import planted
 import pytest
 from commands import JOB, TIMEPATCH, finished, started, write
@@ -28,6 +27,7 @@ from timepatch._cli.watch.history import History
 from timepatch._cli.watch.screen import Screen
 from timepatch._storage import thinning
 from timepatch._storage.folder import UNWATCHED
+from timepatch._tables.arrays import Table
 from timepatch._writer.writer import EarlyWrites
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pty and signals")
@@ -46,12 +46,20 @@ def step_on(recorder, steps, seconds):
 
 
 @pytest.fixture
-def slowed(tmp_path, fake):
-    """A finished run whose steps turned slow at step 60."""
-    with timepatch.monitor(tmp_path / "run [bold]\x1b", budget=1) as recorder:
-        step_on(recorder, 60, 0.01)
-        step_on(recorder, 40, 0.05)
-    return tmp_path / "run [bold]\x1b"
+def slowed(tmp_path, tmp_path_factory, fake):
+    """A copy of a finished run whose steps turned slow at step 60."""
+    if not (original := tmp_path_factory.getbasetemp() / "slowed").exists():
+        with timepatch.monitor(original, budget=1, operators=False) as recorder:
+            step_on(recorder, 60, 0.01)
+            step_on(recorder, 40, 0.05)
+    return shutil.copytree(original, tmp_path / "run [bold]\x1b")
+
+
+def steps_table(durations, evaluates=0):
+    numbers = np.arange(len(durations), dtype=float)
+    columns = {"step": numbers, "duration": durations, "mode": evaluates + 0 * numbers}
+    columns |= {"memory": numbers, "device_memory": np.nan * numbers}
+    return Table.from_columns(columns, {"mode": ["train", "eval"]})
 
 
 def drawn(frame, width, height):
@@ -93,7 +101,7 @@ def test_it_follows_a_folder_that_comes_grows_restarts_and_goes(tmp_path, fake, 
     assert watcher.look().state == "absent"
     folder.mkdir()
     assert "waiting for a run" in drawn(watcher.look(), 80, 24)
-    with timepatch.monitor(folder, budget=1) as recorder:
+    with timepatch.monitor(folder, budget=1, operators=False) as recorder:
         assert "running" in drawn(watcher.look(), 80, 24)
         step_on(recorder, 60, 0.01)
         assert "sudden_slowdown" not in [one.finding.code for one in watcher.look().news]
@@ -105,7 +113,7 @@ def test_it_follows_a_folder_that_comes_grows_restarts_and_goes(tmp_path, fake, 
         step_on(recorder, 60, 0.01)
         assert news not in watcher.look().news
     assert watcher.look().state == "finished"
-    with timepatch.monitor(folder) as recorder:
+    with timepatch.monitor(folder, operators=False) as recorder:
         step_on(recorder, 7, 0.01)
     assert watcher.look().steps == 7
     shutil.rmtree(folder)
@@ -122,30 +130,28 @@ def test_the_first_steps_are_written_within_seconds_however_long_set_up_takes(ev
 
 def test_a_verdict_comes_though_no_regular_update_is_due(tmp_path):
     watcher, deadline = Follower(tmp_path), time.monotonic() + 120
-    with timepatch.monitor(tmp_path, every=500):
+    with timepatch.monitor(tmp_path, every=500, operators=False):
         while watcher.look().history.steps < 8:
             assert time.monotonic() < deadline
             with timepatch.span("work"):
-                time.sleep(0.2)
+                time.sleep(0.05)
             timepatch.step()
         assert watcher.look().diagnosis.verdict
 
 
 def test_the_latest_pace_is_right_where_workers_deliver_in_rounds():
-    history, numbers = History(), np.arange(400)
-    durations = np.where(numbers % 4, 0.01, 0.37)
-    history.add(pd.DataFrame({"step": numbers, "duration": durations, "mode": None, "memory": 1}))
+    history = History()
+    history.add(steps_table(np.where(np.arange(400) % 4, 0.01, 0.37)))
     assert history.latest_step_time() == pytest.approx(0.1)
 
 
 def test_the_history_of_a_million_steps_is_small_and_shows_a_jump():
     history, numbers = History(), np.arange(1_000_000)
     durations = np.where(numbers < 412_000, 0.010, 0.013)
-    modes = np.where(numbers % 100 < 10, "eval", "train")
-    steps = pd.DataFrame({"step": numbers, "duration": durations, "mode": modes, "memory": numbers})
-    steps.loc[modes == "eval", "duration"] = 5.0
+    evaluates = numbers % 100 < 10
+    steps = steps_table(np.where(evaluates, 5.0, durations), evaluates)
     for first in range(0, len(steps), 300_000):
-        history.add(steps[first : first + 300_001])
+        history.add(steps.take(numbers[first : first + 300_001]))
     assert history.step_time(10)[[0, -1]] == pytest.approx([0.010, 0.013])
     assert history.memory("memory", 10)[-1] == 999_999
     assert history.jump() == pytest.approx(412_000, abs=2000)

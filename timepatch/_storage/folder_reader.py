@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from timepatch._recording.stages import LOADING, STAGES
+from timepatch._recording.stages import STAGES
 from timepatch._storage import thinning
 from timepatch._storage.folder import INDEX, OLDER_INDEX, Rank, read_json
 from timepatch._storage.heartbeat import read_heartbeat
@@ -25,14 +25,13 @@ from timepatch._storage.parts import (
     with_column,
 )
 from timepatch._storage.paths import shown
-from timepatch._storage.plausible import Ancestry, check_rows, checked_ranks
+from timepatch._storage.plausible import check_rows, checked_ranks
 from timepatch._storage.preallocated import PreallocatedTable
-from timepatch._storage.reader import as_frame, named_errors, with_known_stages
+from timepatch._storage.reader import as_frame, checked_calls, named_errors
 from timepatch._storage.replay import replayed
 from timepatch._tables.arrays import NONE, Table, positions
 from timepatch._tables.labels import with_labels
 from timepatch._tables.merge import merge
-from timepatch._tables.packing import PackedTable
 from timepatch._tables.schema import INTEGER, MODES, STEPS, TABLES, Recording, conform
 from timepatch._tables.slices import SLICE_ROWS
 
@@ -42,11 +41,6 @@ Reader = Callable[[Mapping[str, Any]], Part]  # of one entry of the index's `par
 
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, Refused, pa.ArrowException)
 _MOST_TRIES = 10  # at reading a directory that changes meanwhile
-_LONG_RUN = 50  # steps
-_HISTORY = (
-    *("step", "loader", "mode", "start", "duration", "wait", *LOADING),
-    *("memory", "peak_memory", "device_memory", "device_peak_memory"),
-)
 
 
 def read_run(
@@ -57,28 +51,10 @@ def read_run(
     return each[0][1] if len(each) == 1 else merge(each)
 
 
-def step_history(rank: Rank, since: int = 0) -> pd.DataFrame:
-    """The time, wait and memory of each step from this one on. No other table is read.
+def read_steps(rank: Rank, columns: Collection[str], since: int, *, replays: bool = True) -> Table:
+    """These columns of the steps from this one on. No other table is read.
 
-    `wait` includes loading in the loop's own process, whether or not the step was detailed.
-    """
-
-    def history(index: Index, read: Reader, damaged: list[str]) -> pd.DataFrame:
-        parts = _parts_since(index, since)
-        steps = PreallocatedTable({name: STEPS[name] for name in _HISTORY}, _step_count(parts))
-        for part in filter(None, map(read, parts)):
-            steps.add(part["steps"].filter(numbers(part["steps"], "step") >= since))
-        table = steps.table()
-        waits = table[["wait", *LOADING]].sum(axis=1, min_count=1)
-        return table.drop(columns=list(LOADING)).assign(wait=waits)
-
-    return _consistently(rank, {"steps": _HISTORY}, history)
-
-
-def written_steps(rank: Rank, columns: Collection[str], since: int) -> Table:
-    """These columns of the steps from this one on: the quickest read, for a job's every rank.
-
-    The spool takes long to read, so the few steps that only it has are left out of a long run.
+    Without `replays` it is far quicker, and lacks the few steps that only the spool has.
     """
 
     def steps(index: Index, read: Reader, damaged: list[str]) -> Table:
@@ -88,7 +64,7 @@ def written_steps(rank: Rank, columns: Collection[str], since: int) -> Table:
         found["mode"] = is_among(table, "mode", MODES[1:]).astype(np.float64)
         return Table.from_columns(found, {"mode": list(MODES)}).take(found["step"] >= since)
 
-    return _consistently(rank, {"steps": columns}, steps, replays=rank.steps < _LONG_RUN)
+    return _consistently(rank, {"steps": columns}, steps, replays=replays)
 
 
 def written_environment(rank: Rank) -> dict[str, Any]:
@@ -213,30 +189,31 @@ def _step_count(parts: Sequence[Mapping[str, Any]]) -> int:
     return count
 
 
+def _in_order(pieces: list[pa.Table]) -> Iterator[pa.Table]:
+    """The parts' calls as slices in order of start, with ids that count from 0."""
+    if not pieces:
+        return
+    calls = concatenated(pieces)
+    order = np.lexsort((numbers(calls, "id"), numbers(calls, "start")))
+    parent = positions(numbers(calls, "id")[order], numbers(calls, "parent")[order])
+    for first in range(0, len(order), SLICE_ROWS):
+        rows = np.arange(first, min(first + SLICE_ROWS, len(order)))
+        some = with_column(calls.take(order[rows]), "id", rows, INTEGER)
+        parents = np.where(parent[rows] == NONE, np.nan, parent[rows])
+        yield with_column(some, "parent", parents, INTEGER)
+
+
 def _checked(
     environment: dict[str, Any], steps: pd.DataFrame, pieces: dict[str, list[pa.Table]]
 ) -> Recording:
     """Rows that were written before the process knew its rank are given it here."""
-    ranks, ancestry, packed = checked_ranks(environment), Ancestry(), []
+    ranks = checked_ranks(environment)
 
     def typed(table: pa.Table, name: str) -> pd.DataFrame:
-        frame = conform(as_frame(table).assign(rank=ranks[0]), SCHEMAS[name])
-        check_rows(frame, name, SCHEMAS[name], ranks)
-        return frame
+        return conform(as_frame(table).assign(rank=ranks[0]), SCHEMAS[name])
 
-    if "calls" in pieces:
-        every_call = concatenated(pieces.pop("calls"))
-        order = np.lexsort((numbers(every_call, "id"), numbers(every_call, "start")))
-        parent = positions(numbers(every_call, "id")[order], numbers(every_call, "parent")[order])
-        for first in range(0, len(order), SLICE_ROWS):
-            rows = np.arange(first, min(first + SLICE_ROWS, len(order)))
-            some = with_column(every_call.take(order[rows]), "id", rows, INTEGER)
-            parents = np.where(parent[rows] == NONE, np.nan, parent[rows])
-            calls = typed(with_column(some, "parent", parents, INTEGER), "calls")
-            ancestry.add(calls)
-            packed.append(PackedTable(with_known_stages(calls)))
-        ancestry.check()
-        del every_call
+    in_order = _in_order(pieces.pop("calls", []))
+    calls, _ = checked_calls((typed(some, "calls") for some in in_order), ranks)
     tables = {
         name: typed(concatenated(pieces.pop(name)), name) for name in TABLES if name in pieces
     }
@@ -245,10 +222,11 @@ def _checked(
     if "epochs" in tables:  # a pass is in each part that it ran in, and the last knows its end
         tables["epochs"] = tables["epochs"].drop_duplicates(["loader", "epoch"], keep="last")
     pa.default_memory_pool().release_unused()
-    check_rows(steps, "steps", STEPS, ranks)
+    for name, table in {"steps": steps, **tables}.items():
+        check_rows(table, name, TABLES[name], ranks)
     return Recording(
         environment=environment,
-        calls=lambda: (calls.unpacked() for calls in packed),
+        calls=calls,
         steps=steps,
         **{name: table.reset_index(drop=True) for name, table in tables.items()},
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from timepatch._storage import folder
 from timepatch._storage.folder import ABRUPT, Rank
-from timepatch._storage.folder_reader import read_run, written_environment, written_steps
+from timepatch._storage.folder_reader import read_run, read_steps, written_environment
 from timepatch._storage.paths import GivenPath
 from timepatch._tables import rank_grid
 from timepatch._tables.excerpt import Excerpt
@@ -22,6 +22,7 @@ _MOST_STEPS, _STEPS_OF_OPENING = 200_000, 2000
 # The analysis compares with the middle rank, so the ordinary ones must outnumber the others.
 _STANDING_OUT, _ORDINARY = 2, 3
 _COLUMNS = 100
+_LONG_RUN = 50  # steps; past this, those that are still in the spool are not worth its reading
 
 
 class RankScan:
@@ -33,7 +34,8 @@ class RankScan:
 
     def catch_up(self, ranks: Sequence[Rank]) -> None:
         for rank in ranks:
-            steps = written_steps(rank, rank_grid.COLUMNS, since=self._scanned.get(rank.rank, 0))
+            since, is_short = self._scanned.get(rank.rank, 0), rank.steps < _LONG_RUN
+            steps = read_steps(rank, rank_grid.COLUMNS, since, replays=is_short)
             if len(steps):
                 self.grid.add(rank.rank, steps)
                 self._scanned[rank.rank] = int(steps.codes("step").max()) + 1

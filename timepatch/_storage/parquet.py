@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
 from collections.abc import Iterable, Mapping
@@ -58,7 +59,7 @@ def _write_recording(recording: Recording, file: BinaryIO) -> int:
         "environment_crc32": layout.checksum(recording.environment),
         "tables": places,
     }
-    fields = _fields(PUBLIC_CALLS)
+    fields = _fields(*PUBLIC_CALLS.items())
     fields = fields.with_metadata({**fields.metadata, layout.KEY: json.dumps(header)})
     sink = pa.PythonFile(file, mode="w")
     with pq.ParquetWriter(sink, fields, **_OPTIONS) as writer:
@@ -69,7 +70,7 @@ def _write_recording(recording: Recording, file: BinaryIO) -> int:
 
 def _serialised(slices: Iterable[pd.DataFrame], columns: Mapping[str, str]) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, _fields(columns), **_OPTIONS) as writer:
+    with pq.ParquetWriter(sink, _fields(*columns.items()), **_OPTIONS) as writer:
         _write(writer, slices, columns)
     return sink.getvalue()
 
@@ -85,9 +86,10 @@ def _write(
     return rows
 
 
-def _fields(columns: Mapping[str, str]) -> pa.Schema:
+@functools.cache
+def _fields(*columns: tuple[str, str]) -> pa.Schema:
     """With the note that tells pandas which types to read them as."""
-    return _to_arrow(pd.DataFrame(), columns).schema
+    return _to_arrow(pd.DataFrame(), dict(columns)).schema
 
 
 def _to_arrow(table: pd.DataFrame, columns: Mapping[str, str]) -> pa.Table:

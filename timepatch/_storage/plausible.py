@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from timepatch._recording.stages import STAGES
 from timepatch._storage.layout import MAX_ROWS, Refused
+from timepatch._tables.arrays import NONE, Integers, pick, positions
 from timepatch._tables.schema import MAX_WORKERS, SECONDS
 
 MAX_RANKS = 1_000_000  # several times the largest jobs that anyone runs
@@ -27,70 +27,17 @@ class _Number(NamedTuple):
     whole: bool = True
 
 
-# In these shapes, `str` as a key stands for any name. Other keys may be absent or null.
+# In these shapes, `str` as a key stands for any name. Other keys may be absent or null. They hold
+# what reading itself uses, and the numbers by which the analysis sizes its work.
 _COUNT, _WORKERS = _Number(0, MAX_COUNT), _Number(0, MAX_WORKERS)
-_CORES = _Number(1e-3, 1_000_000, whole=False)
-_MEAN_COUNT = _Number(1, MAX_COUNT, whole=False)
 _ENVIRONMENT: dict[Any, Any] = {
     "rank": _Number(0, MAX_RANKS - 1),
     "world_size": _Number(0, MAX_RANKS),
-    "machine": str,
-    "versions": {},
-    "cores": {"usable": _CORES},
-    "threads": {"torch": _COUNT, "pools": {}, "variables": {}},
-    "devices": {},
+    "cores": {"usable": _Number(1e-3, 1_000_000, whole=False)},
     "overhead": _Number(0, MAX_SECONDS, whole=False),
     "not_measured": {str: str},
-    "variable_names": {str: str},
-    "memory_limit": {"host": _COUNT, "host_source": str, "device": _COUNT},
-    "memory_held": {str: {str: _COUNT}},
-    "ended_by": dict.fromkeys(("name", "location"), str),
-    "read_ahead": {str: _COUNT},
-    "budget": dict.fromkeys(("share", "ledger"), _Number(0, MAX_COUNT, whole=False)),
-    "padding": {str: {str: {str: _MEAN_COUNT}}},
-    "generation": {
-        str: {
-            "location": str,
-            "is_trained_on": _Number(0, 1),
-            "totals": {str: _Number(0, MAX_COUNT, whole=False)},
-        }
-    },
-    "unused_graphs": {"location": str},
-    "matrix_product": {
-        "rate": _Number(1, 1e30, whole=False),
-        **dict.fromkeys(("device", "precision"), str),
-        "threads": _COUNT,
-    },
-    "wasted_gradients": {
-        str: {
-            **dict.fromkeys(("reason", "model", "forward", "backward"), str),
-            "parts": {str: _COUNT},
-            "layers": {str: _Number(0, 1, whole=False)},
-        }
-    },
-    "monitor": {
-        **dict.fromkeys(("state", "whereabouts"), str),
-        **dict.fromkeys(("memory", "steps", "missing_steps"), _COUNT),
-        **dict.fromkeys(("seconds", "silence"), _Number(0, MAX_SECONDS, whole=False)),
-        "stall": {
-            **dict.fromkeys(("host", "location", "code", "doing", "inside", "sample"), str),
-            "quiet": _Number(0, MAX_SECONDS, whole=False),
-            "collectives": {str: _COUNT},
-        },
-        "stepless_share": _Number(0, 1, whole=False),
-        **dict.fromkeys(("damaged", "other_runs"), list),
-    },
-    "loaders": {
-        str: {
-            "num_workers": _WORKERS,
-            "prefetch_factor": _COUNT,
-            "batch_size": _COUNT,
-            "batches_per_epoch": _Number(0, 2**64),  # an endless dataset may claim any length
-            "shards": _COUNT,
-            "in_memory": {str: _COUNT},
-            "hazards": {str: str},
-        }
-    },
+    "monitor": dict.fromkeys(("memory", "steps"), _COUNT),
+    "loaders": {str: {"num_workers": _WORKERS, "prefetch_factor": _COUNT}},
 }
 
 _LENGTHS = ("duration", "self_time", "fetch_time", "wait_time", "iter_time", "shutdown_time")
@@ -132,7 +79,7 @@ def _check_shape(value: Any, shape: Any, name: str) -> None:
         kinds = (int,) if shape.whole else (int, float)
         fits = type(value) in kinds and shape.least <= value <= shape.most
     else:
-        fits = isinstance(value, shape if shape in (str, list) else dict)
+        fits = isinstance(value, str if shape is str else dict)
     if not fits:
         raise Refused(f"is damaged: its {name} is {value!a:.40}, which no real run has")
     for key, inner in shape.items() if isinstance(shape, dict) else ():
@@ -146,6 +93,8 @@ def _check_shape(value: Any, shape: Any, name: str) -> None:
 def check_rows(
     table: pd.DataFrame, name: str, columns: Mapping[str, str], ranks: Sequence[int]
 ) -> None:
+    if not len(table):
+        return
     for column in _NEVER_MISSING.get(name, ()):
         if table[column].isna().any():
             raise Refused(f"is damaged: some of its {name} have no {column}")
@@ -171,33 +120,13 @@ def _rises(column: pd.Series[Any]) -> bool:
     return bool((np.diff(column.to_numpy(np.int64)) > 0).all())
 
 
-class Ancestry:
-    """Checks, a slice at a time, that ids are unique and that no call is its own ancestor."""
-
-    _ROOT, _UNUSED = -1, -2
-
-    def __init__(self) -> None:
-        self._parents: NDArray[np.int32] = np.empty(0, np.int32)  # by id
-        self._points_forward = False
-
-    def add(self, calls: pd.DataFrame) -> None:
-        ids, parents = (calls[c].to_numpy(np.int64, na_value=self._ROOT) for c in ("id", "parent"))
-        # One spare place at the end, so that looking up the parent of a root finds none.
-        short = max(ids.max(initial=0), parents.max(initial=0)) + 2 - len(self._parents)
-        if short > 0:
-            more = max(short, len(self._parents) // 2)
-            self._parents = np.pad(self._parents, (0, more), constant_values=self._UNUSED)
-        if (self._parents[ids] != self._UNUSED).any() or not calls["id"].is_unique:
-            raise Refused("is damaged: two of its calls have the same id")
-        self._parents[ids] = parents
-        self._points_forward |= bool((parents >= ids).any())
-
-    def check(self) -> None:
-        if not self._points_forward:  # as in most runs; a circle needs one such parent
-            return
-        above = np.maximum(self._parents, self._ROOT, out=self._parents)
-        for _ in range(len(above).bit_length() + 1):  # each round doubles the distance climbed
-            if above.max() == self._ROOT:
-                return
-            above = above[above]
+def check_ancestry(ids: Integers, parents: Integers) -> None:
+    if not pd.Index(ids).is_unique:
+        raise Refused("is damaged: two of its calls have the same id")
+    if (parents < ids).all():  # as in most runs; a circle needs a parent that comes later
+        return
+    above = positions(ids, parents)
+    for _ in range(len(above).bit_length()):  # each round doubles the distance climbed
+        above = pick(above, above)
+    if (above != NONE).any():
         raise Refused("is damaged: one of its calls is inside itself")

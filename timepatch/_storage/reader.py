@@ -7,10 +7,11 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,8 +23,9 @@ from timepatch._recording.stages import STAGES
 from timepatch._storage import layout
 from timepatch._storage.layout import CALL_DETAILS, DETAIL_COLUMNS, KEY, MAGIC, Refused
 from timepatch._storage.paths import shown
-from timepatch._storage.plausible import Ancestry, check_rows, checked_ranks
+from timepatch._storage.plausible import check_ancestry, check_rows, checked_ranks
 from timepatch._tables import slices
+from timepatch._tables.arrays import NONE
 from timepatch._tables.labels import with_labels
 from timepatch._tables.packing import PackedTable
 from timepatch._tables.schema import CALLS, PUBLIC_CALLS, SECONDS, TABLES, Recording, conform
@@ -42,43 +44,38 @@ def read_file(path: Path) -> Recording:
 def _recording_in(file: BinaryIO) -> Recording:
     own = _open(file)
     header = _header(own)
-    ranks, ancestry = checked_ranks(header["environment"]), Ancestry()
+    ranks = checked_ranks(header["environment"])
     check_table(own, "calls", PUBLIC_CALLS, file.seek(0, os.SEEK_END))
     embedded = {
         name: _open_embedded(file, header["tables"][name], name, columns)
         for name, columns in {**TABLES, CALL_DETAILS: DETAIL_COLUMNS}.items()
         if name in header["tables"] or name in layout.REQUIRED
     }
-    packed, later_stages = [], set()
-    for calls in _call_slices(own, embedded.pop(CALL_DETAILS, None)):
-        check_rows(calls, "calls", CALLS, ranks)
-        ancestry.add(calls)
-        later_stages |= _later_stages(calls)
-        packed.append(PackedTable(with_known_stages(calls)))
-    ancestry.check()
+    calls, later_stages = checked_calls(_call_slices(own, embedded.pop(CALL_DETAILS, None)), ranks)
     tables = {name: _whole(table, TABLES[name]) for name, table in embedded.items()}
     if later_stages:
         times = _whole(embedded["steps"], dict.fromkeys(["call", *later_stages], SECONDS))
         tables["steps"]["call"] = times.sum(axis=1, min_count=1)
     for name, table in tables.items():
         check_rows(table, name, TABLES[name], ranks)
-    return Recording(
-        calls=lambda: (calls.unpacked() for calls in packed),
-        environment=with_labels(header["environment"]),
-        **tables,
-    )
+    return Recording(calls=calls, environment=with_labels(header["environment"]), **tables)
 
 
-def with_known_stages(calls: pd.DataFrame) -> pd.DataFrame:
-    """A stage that a later release added is, to this one, just a call."""
-    if not (later := _later_stages(calls)):
-        return calls
-    stages = calls["stage"].astype(object).mask(calls["stage"].isin(later), "call")
-    return conform(calls.assign(stage=stages), CALLS)
-
-
-def _later_stages(calls: pd.DataFrame) -> set[str]:
-    return set(calls["stage"].cat.categories).difference(STAGES)
+def checked_calls(
+    read: Iterable[pd.DataFrame], ranks: Sequence[int]
+) -> tuple[slices.CallSlices, set[str]]:
+    """The calls, kept packed, and the stages that a later release added: here they are `call`."""
+    packed, links, later_stages = [], [np.empty((2, 0), np.int32)], set[str]()
+    for calls in read:
+        check_rows(calls, "calls", CALLS, ranks)
+        ids = [calls[name].to_numpy(np.int32, na_value=NONE) for name in ("id", "parent")]
+        links.append(np.stack(ids))
+        if later := set(calls["stage"].cat.categories).difference(STAGES):
+            stages = calls["stage"].astype(object).mask(calls["stage"].isin(later), "call")
+            calls, later_stages = conform(calls.assign(stage=stages), CALLS), later_stages | later
+        packed.append(PackedTable(calls))
+    check_ancestry(*np.concatenate(links, axis=1))
+    return lambda: (each.unpacked() for each in packed), later_stages
 
 
 def _call_slices(own: pq.ParquetFile, details: pq.ParquetFile | None) -> Iterator[pd.DataFrame]:
@@ -218,7 +215,7 @@ def _open_embedded(
 
 
 def _whole(table: pq.ParquetFile, columns: Mapping[str, str]) -> pd.DataFrame:
-    return conform(slices.stacked([*_slices(table, columns)] or [pd.DataFrame()]), columns)
+    return slices.stacked([*_slices(table, columns)] or [conform({}, columns)])
 
 
 def as_frame(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:

@@ -37,20 +37,20 @@ def watch(options: argparse.Namespace) -> int:
         else:
             from timepatch._cli.watch.lines import print_news
 
-            return 0 if print_news(_until_over(_scenes(follower)), stream) else COULD_NOT_RUN
+            return 0 if print_news(_until_over(_frames(follower)), stream) else COULD_NOT_RUN
     return 0
 
 
-def _scenes(follower: Follower) -> Iterator[Frame]:
+def _frames(follower: Follower) -> Iterator[Frame]:
     while True:
         yield follower.look()
         time.sleep(_LOOK_EVERY)
 
 
-def _until_over(scenes: Iterator[Frame]) -> Iterator[Frame]:
+def _until_over(frames: Iterator[Frame]) -> Iterator[Frame]:
     """A pipe has nobody to press Ctrl-C, so it ends with a run that is not restarted."""
     last_alive = -math.inf
-    for frame in scenes:
+    for frame in frames:
         yield frame
         if frame.state == "running":
             last_alive = time.monotonic()
@@ -69,7 +69,7 @@ def _draw(follower: Follower) -> None:
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             drawn = None
-            for frame in _scenes(follower):
+            for frame in _frames(follower):
                 if (frame, console.size) != drawn:
                     drawn, screen = (frame, console.size), Screen(frame)
                     live.update(screen, refresh=True)

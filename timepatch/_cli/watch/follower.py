@@ -17,7 +17,7 @@ from timepatch._cli.terminal import UNREADABLE
 from timepatch._cli.watch import status
 from timepatch._cli.watch.history import History
 from timepatch._storage.folder import ABRUPT, FINISHED, RUNNING, Rank, latest_run
-from timepatch._storage.folder_reader import step_history
+from timepatch._storage.folder_reader import read_steps
 from timepatch._storage.heartbeat import Heartbeat, read_heartbeat
 from timepatch._storage.many_ranks import RankScan
 from timepatch._tables.rank_grid import RankGrid
@@ -159,7 +159,7 @@ class _Run:
         return found
 
     def _catch_up(self, ranks: Sequence[Rank], *, is_over: bool) -> None:
-        self._history.add(step_history(ranks[0], since=self._history.steps))
+        self._history.add(read_steps(ranks[0], History.COLUMNS, since=self._history.steps))
         if not self._history.steps and not is_over:
             return
         if ranks[0].world_size > 1:

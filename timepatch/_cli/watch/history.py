@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-import pandas as pd
 
 from timepatch._analysis.rises import jump_among
-from timepatch._tables.arrays import Floats, Integers, as_floats, ratio
+from timepatch._tables.arrays import Floats, Integers, Table, ratio
 
 _BUCKETS = 1024
 # Starved workers make one long step and several short ones, so a pace needs many steps.
@@ -18,6 +17,8 @@ _MEMORY = ("memory", "device_memory")
 class History:
     """Steps are added up in buckets, which are joined in pairs whenever they run out."""
 
+    COLUMNS = ("step", "mode", "duration", *_MEMORY)
+
     def __init__(self) -> None:
         self.steps = 0  # the number of the next one
         self.latest_memory: float | None = None
@@ -26,23 +27,23 @@ class History:
         self._time, self._count = np.zeros((2, _BUCKETS)), np.zeros((2, _BUCKETS))
         self._memory = {name: np.full(_BUCKETS, np.nan) for name in _MEMORY}
 
-    def add(self, steps: pd.DataFrame) -> None:
-        steps = steps[steps["step"].notna() & (steps["step"] >= self.steps)]
+    def add(self, steps: Table) -> None:
+        steps = steps.take(steps["step"] >= self.steps)
         if not len(steps):
             return
-        numbers = steps["step"].to_numpy(np.int64)
+        numbers = steps.codes("step")
         self.steps = int(numbers.max()) + 1
         while self.steps > self.bucket * _BUCKETS:
             self._join_pairs()
-        bucket, durations = numbers // self.bucket, as_floats(steps["duration"])
+        bucket, durations = numbers // self.bucket, steps["duration"]
         known = ~np.isnan(durations)
-        at = (steps["mode"].isin(["eval"]).to_numpy(np.int64)[known], bucket[known])
+        at = (steps.is_among("mode", "eval").astype(np.int64)[known], bucket[known])
         np.add.at(self._time, at, durations[known])
         np.add.at(self._count, at, 1)
-        for name in self._memory.keys() & set(steps.columns):
-            np.fmax.at(self._memory[name], bucket, as_floats(steps[name]))
-        if len(read := steps["memory"].dropna()):
-            self.latest_memory = float(read.iloc[-1])
+        for name in _MEMORY:
+            np.fmax.at(self._memory[name], bucket, steps[name])
+        if len(read := steps["memory"][~np.isnan(steps["memory"])]):
+            self.latest_memory = float(read[-1])
 
     def step_time(self, points: int = _BUCKETS) -> Floats:
         """Means over that many equal periods of the run, or fewer. NaN where none is known."""

@@ -22,10 +22,10 @@ _PASSING = re.compile(r", inside [^ ,]+[^.,]|, for [^,]* or more")
 _FIGURES = re.compile(r"[\d.,<]+(%|x| (us|ms|s|min|h|[kMG]?B)\b)|step [\d,]+")
 
 
-def print_news(scenes: Iterable[Frame], stream: TextIO | None) -> bool:
+def print_news(frames: Iterable[Frame], stream: TextIO | None) -> bool:
     """Returns False if they could not be printed."""
     news = _News()
-    for frame in scenes:
+    for frame in frames:
         lines = [f"{time.strftime('%H:%M:%S')} {printable(line)}" for line in news.of(frame)]
         if lines and not show("\n".join(lines), stream):
             return False
