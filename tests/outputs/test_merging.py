@@ -10,7 +10,13 @@ def rank(number, world_size=3, **settings):
     return Timings(made_up.job(rank=number, world_size=world_size, steps=6, **settings))
 
 
-@pytest.fixture
+def idle(number):
+    recording = made_up.empty()
+    recording.environment.update(rank=number, world_size=3)
+    return recording
+
+
+@pytest.fixture(scope="module")
 def ranks():
     return [rank(0), rank(1, workers=2, transforms={"Blur": 0.001}), rank(2, loader=None)]
 
@@ -56,9 +62,7 @@ def test_rank_in_a_path_loads_every_numbered_file(files, tmp_path):
 
 
 def test_a_rank_that_recorded_nothing_still_counts(files, tmp_path):
-    idle = made_up.empty()
-    idle.environment.update(rank=0, world_size=3)
-    merged = timepatch.load(Timings(idle).save(tmp_path / "idle.parquet"), *files[1:])
+    merged = timepatch.load(Timings(idle(0)).save(tmp_path / "idle.parquet"), *files[1:])
     assert list(merged.environment["ranks"]) == list("012")
     assert set(merged.to_dataframe()["rank"]) == {1, 2}
 
@@ -81,7 +85,8 @@ def test_one_truncated_rank_marks_the_whole(files, tmp_path):
 
 
 @pytest.mark.parametrize("write", ["save", "to_html", "to_trace"])
-def test_ranks_given_one_name_do_not_overwrite_each_other(ranks, tmp_path, write):
+def test_ranks_given_one_name_do_not_overwrite_each_other(tmp_path, write):
+    ranks = [Timings(idle(number)) for number in range(3)]
     written = [getattr(one, write)(tmp_path / "run.out") for one in ranks]
     assert [path.name for path in written] == ["run.out", "run-rank1.out", "run-rank2.out"]
     assert set(tmp_path.iterdir()) == set(written)

@@ -63,14 +63,15 @@ def refused(capfd):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_report_replaces_its_own_kind_and_nothing_else(option, refused):
+def test_report_replaces_its_own_kind_and_nothing_else(option, refused, tmp_path_factory):
     own = Path(option[2:])
+    quick_to_read = timepatch.Timings(made_up.empty()).save(tmp_path_factory.mktemp("in") / "run")
     for name in set(os.listdir()) - {own.name}:
-        refused(name, "report", "run.parquet", option, name)
+        refused(name, "report", str(quick_to_read), option, name)
     before = own.read_bytes()
     Path("empty").touch()
     for name in (own.name, "empty"):
-        assert main(["report", "old.parquet", option, name]) == 0
+        assert main(["report", str(quick_to_read), option, name]) == 0
         assert Path(name).read_bytes() not in (before, b"")
 
 
@@ -91,7 +92,7 @@ def test_one_refusal_stops_every_output(refused):
     [("save", {"run.parquet", "old.parquet"}), ("to_html", {"html"}), ("to_trace", {"trace"})],
 )
 def test_a_method_replaces_its_own_kind_and_nothing_else(method, own):
-    write, before = getattr(timepatch.Timings(made_up.job(steps=2)), method), contents()
+    write, before = getattr(timepatch.Timings(made_up.empty()), method), contents()
     for name in set(os.listdir()) - own:
         with pytest.raises(FileExistsError, match=f"'{name}'.*choose another path"):
             write(name)

@@ -130,10 +130,14 @@ def test_the_gate_fails_only_for_steps_that_are_surely_slower(
     common = {"workers": 2, "noise": 0.005}
     old, new = save("old", layers=model(1), **common), save("new", seed=1, **common, **after)
     text = f"{timepatch.compare(old, new)}\n"
-    assert command("compare", "old", "new") == (0, text, "")
     gated, out, err = command("compare", "old", "new", "--fail-over", limit)
     assert (gated, out) == (status, text)
     assert reason in err
+
+
+def test_without_a_gate_a_slower_run_is_no_failure(command):
+    old, new = save("old", layers=model(1)), save("new", layers=model(2))
+    assert command("compare", "old", "new") == (0, f"{timepatch.compare(old, new)}\n", "")
 
 
 def test_the_gate_does_not_pass_a_run_that_recorded_nothing(command):

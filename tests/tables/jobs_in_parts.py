@@ -42,7 +42,7 @@ def _train(pause, dataset=None, workers=0):
     model, dataset = Net(), dataset or Samples()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     loader = DataLoader(dataset, 3, num_workers=workers, persistent_workers=workers > 1)
-    with timepatch.profile(model, loader, optimizer) as run, run.span("all"):
+    with timepatch.profile(model, loader, optimizer, operators=False) as run, run.span("all"):
         timepatch.time_method(dataset, "decode", recorder=run)
         for epoch in range(3):
             with run.span("epoch"):

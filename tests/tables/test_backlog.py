@@ -54,7 +54,7 @@ def evaluation_while_batches_lie_ready(pause):
     training, validation = (
         torch.utils.data.DataLoader(jobs_in_parts.Samples(), 3, num_workers=1) for _ in range(2)
     )
-    with timepatch.profile() as run:
+    with timepatch.profile(operators=False) as run:
         for number, x in enumerate(training):
             model(x).sum().backward()
             pause(run)
@@ -69,7 +69,7 @@ def batches_read_ahead_under_a_budget(pause):
     from accelerate import Accelerator
 
     model = jobs_in_parts.Net()
-    with profile_targets((), budget=0.01) as run:
+    with profile_targets((), budget=0.01, operators=False) as run:
         for x in Accelerator(cpu=True).prepare(
             torch.utils.data.DataLoader(jobs_in_parts.Samples())
         ):
@@ -88,7 +88,7 @@ def collections_in_batches_that_lie_ready(pause):
     loader = torch.utils.data.DataLoader(
         jobs_in_parts.Samples(), num_workers=1, prefetch_factor=8, collate_fn=collate_and_collect
     )
-    with mock.patch.object(garbage, "NOTICEABLE", 0), timepatch.profile() as run:
+    with mock.patch.object(garbage, "NOTICEABLE", 0), timepatch.profile(operators=False) as run:
         for x in loader:
             model(x).sum().backward()
             pause(run)
