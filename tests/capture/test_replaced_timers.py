@@ -155,14 +155,13 @@ def test_an_ordinary_run_has_no_gap():
     assert not unmeasured(recorder)
 
 
-def test_a_mock_that_goes_round_our_timer_is_noted():
+def test_a_brief_mock_is_noted_in_a_program_with_no_steps():
     dataset, original = Numbers(4), Numbers.__getitem__
-    with (
-        time_method(dataset, "__getitem__") as recorder,
-        mock.patch.object(Numbers, "__getitem__", autospec=True, side_effect=original),
-    ):
-        dataset[0]
-        assert list(recorder.environment["not_measured"]) == ["Numbers.__getitem__"]
+    with time_method(dataset, "__getitem__") as recorder:
+        with mock.patch.object(Numbers, "__getitem__", autospec=True, side_effect=original):
+            dataset[0]
+        dataset[1]
+    assert list(recorder.environment["not_measured"]) == ["Numbers.__getitem__"]
 
 
 def test_a_mock_that_still_calls_our_timer_is_no_gap():

@@ -36,7 +36,6 @@ class Patch:
     ) -> None:
         self.owner, self.name, self._build, self._weak = owner, name, build, weak
         self.active = False
-        self.lifted_among_threads = False  # so that calls may have gone past it
         self._suspensions = 0
         self._original = self._replacement = ABSENT
 
@@ -195,7 +194,6 @@ def suspended(select: Callable[[Patch], bool]) -> Iterator[None]:
         lifted = [p for p in reversed(laid()) if select(p) and (p.is_suspended or p._lift())]
         for patch in lifted:
             patch._suspensions += 1
-            patch.lifted_among_threads |= threading.active_count() > 1
     try:
         yield
     finally:

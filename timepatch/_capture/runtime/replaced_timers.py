@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from timepatch._capture.model.call_state import IGNORED
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.runtime.references import may_call
+from timepatch._faults import contained
 from timepatch._patching import patches
 from timepatch._patching.lookup import stored_attribute
 from timepatch._patching.originals import named_like
@@ -37,6 +38,9 @@ class ReplacedTimers(Probe):
     starts = Starts.ALWAYS
     _next_check = 0.0
 
+    def start(self) -> None:
+        self.when_imported("unittest.mock", self._watch_mocks)
+
     def each_step(self) -> None:
         # Not the recorder's clock, whose readings are the run's.
         if (now := time.monotonic()) >= self._next_check:
@@ -57,6 +61,17 @@ class ReplacedTimers(Probe):
         notes = *self._in_probes(active, ours), *self._in_layers(ours), *self._in_timers(ours)
         for name, reason in notes:
             self.session.not_measured.setdefault(name, reason)
+
+    def _watch_mocks(self, mock: ModuleType) -> None:
+        """A mock may come and go between two checks, or in a program that has no steps."""
+
+        def enter(original: Callable[..., Any], patcher: Any) -> Any:
+            replacement = original(patcher)
+            with contained("check that every timer was in place"):
+                self.collect()
+            return replacement
+
+        self.intercept(type(mock.patch.object(self, "start")), "__enter__", enter)
 
     def _in_probes(self, active: list[Patch], ours: set[int]) -> Iterator[_Note]:
         of_this_session = self.session.undo.checkpoint()
