@@ -2,8 +2,9 @@
 
 python benchmarks/monitor.py [--runs N] [PART ...]
 
-Each monitored turn writes to a real folder. Starting and stopping are left out, as a long run
-hardly feels them. The side threads and the writer run as in any monitored job.
+A machine's speed drifts by more than monitoring costs. So an untimed and a monitored job run at the
+same time, each with its threads and workers on one core, and swap cores often. That needs Linux.
+The cost of the first steps, which are all detailed and some traced, is given apart.
 """
 
 import collections
@@ -11,20 +12,23 @@ import contextlib
 import copy
 import functools
 import itertools
+import multiprocessing
+import os
 import tempfile
 import time
 
+import psutil
 import torch
 from overhead import Samples, toy_job
-from runs import main, ratio, show, take_turns
+from runs import main, show
 from torch import nn
 from torch.utils.data import DataLoader
 
 import timepatch
 from timepatch._analysis.diagnosis import diagnose
 
-TURN, ROUNDS = 1.0, 9  # seconds that a turn is timed for, and turns for each contender
-WARM_UP = 40  # steps; the first few are all detailed
+SECONDS, TURN = 15.0, 0.1  # for which steps are counted, and between swaps of the cores
+FIRST_STEPS = 40
 
 
 def steps_over(loader, model):
@@ -34,12 +38,9 @@ def steps_over(loader, model):
 
 
 def run_for(step, seconds):
-    """The mean time of a step."""
-    start, steps = time.perf_counter(), 0
-    while (took := time.perf_counter() - start) < seconds:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
         step()
-        steps += 1
-    return took / steps
 
 
 @contextlib.contextmanager
@@ -51,28 +52,70 @@ def monitored(targets):
         recorder.steps()  # it keeps what it has read once the folder is gone
 
 
-def cost_of(label, make_step, targets, names, most):
-    """Fails unless the report has all these names: timing nothing would be very cheap."""
-    detailed = []
-
-    def turn():
-        step = make_step()
-        for _ in range(WARM_UP):
+def contender(make_step, targets, names, counts, pipe):
+    """Counts its steps until it is told to stop. It is monitored if it is given `names`."""
+    with monitored(targets) if names else contextlib.nullcontext() as recorder:
+        step, start = make_step(), time.perf_counter()
+        for _ in range(FIRST_STEPS):
             step()
-        return run_for(step, TURN)
+        pipe.send((time.perf_counter() - start, recorder and writer_of(recorder)))
+        while not counts[1]:
+            step()
+            counts[0] += 1
+    # Timing nothing would be very cheap.
+    assert not names or names <= set(recorder.summary()["name"])
 
-    def monitored_turn():
-        with monitored(targets) as recorder:
-            took = turn()
-        assert names <= set(recorder.summary()["name"])
-        detailed.append(100 * recorder.steps()["detailed"][WARM_UP:].mean())
-        return took
 
-    contenders = {"untimed": turn, "monitored": monitored_turn}
-    results = take_turns(contenders, ROUNDS)
-    show(f"{label}: untimed", (min(results["untimed"]) * 1e6, " us"))
-    show(f"{label}: detailed steps", (sum(detailed) / len(detailed), "%"))
-    show(f"{label}: monitored / untimed", ratio(results, "monitored", "untimed"), most)
+def writer_of(recorder):
+    directory = str(recorder._feeder.directory)
+    everyone = psutil.process_iter(["cmdline"])
+    return next(one.pid for one in everyone if directory in (one.info["cmdline"] or ()))
+
+
+def threads_of(pid):
+    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return [thread.id for process in processes for thread in process.threads()]
+
+
+def pin(threads, core):
+    for thread in threads:
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, {core})
+
+
+def cost_of(label, make_step, targets, names, most):
+    """Runs the job twice at once, untimed and monitored, on two cores that they keep swapping."""
+    fork, cores = multiprocessing.get_context("fork"), sorted(os.sched_getaffinity(0))[:2]
+    make_step()()  # whatever torch imports on first use
+    counts, pipes = [fork.RawArray("q", 2) for _ in cores], [fork.Pipe() for _ in cores]
+    jobs = [
+        fork.Process(target=contender, args=(make_step, targets, wanted, count, pipe[1]))
+        for wanted, count, pipe in zip((None, names), counts, pipes, strict=True)
+    ]
+    # The monitored job starts first, so that the other does not slow its first steps.
+    jobs[1].start()
+    first_steps, writer = pipes[1][0].recv()
+    jobs[0].start()
+    first_steps -= pipes[0][0].recv()[0]
+    if writer:
+        pin(threads_of(writer), cores[0])  # where it hinders both alike
+        writers_start = sum(psutil.Process(writer).cpu_times()[:2])
+    threads, before = [threads_of(job.pid) for job in jobs], [count[0] for count in counts]
+    for turn in range(2 * round(SECONDS / TURN / 2)):
+        pin(threads[0], cores[turn % 2])
+        pin(threads[1], cores[1 - turn % 2])
+        time.sleep(TURN)
+    untimed, timed = (count[0] - first for count, first in zip(counts, before, strict=True))
+    show(f"{label}: untimed", (SECONDS / untimed * 1e6, " us"))
+    show(f"{label}: step / untimed", (untimed / timed, "x"), most)
+    if writer:
+        spent = sum(psutil.Process(writer).cpu_times()[:2]) - writers_start
+        show(f"{label}: writer", (100 * spent / SECONDS, "% of a core"))
+        show(f"{label}: added to first steps", (first_steps, " s"))
+    for job, count in zip(jobs, counts, strict=True):
+        count[1] = True
+        job.join()
+        assert job.exitcode == 0
 
 
 def toy_step(model, optimizer, loss_fn):
@@ -106,7 +149,9 @@ def cost():
     """A monitored step against an untimed one"""
     model, layers = toy_job()[1][0], {f"Sequential.{number}" for number in range(60)}
     loader = DataLoader(torch.randn(32 * 2000, 64), 32)
-    cost_of("toy MLP", functools.partial(loading_steps, model, loader), (), layers, 1.02)
+    toy = functools.partial(loading_steps, model, loader)
+    cost_of("both untimed (the noise)", toy, (), None, None)
+    cost_of("toy MLP", toy, (), layers, 1.02)
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     remade = functools.partial(
         loading_steps, model, DataLoader(torch.randn(10**5, 2)), is_remade=True
@@ -164,9 +209,9 @@ def shares():
     ):
         # Following lines at every step would add to the shares of calls that have them.
         with timepatch.profile(*targets, lines=False) as whole:
-            run_for(make_step(), TURN)
+            run_for(make_step(), 1)
         with monitored(targets) as partial:
-            run_for(make_step(), 3 * TURN)
+            run_for(make_step(), 3)
         expected, found = shares_in(whole), shares_in(partial)
         worst = max(abs(found[name] - share) for name, share in expected.items())
         show(label, (100 * worst, " points"), 2)
