@@ -1,6 +1,7 @@
 """Under a budget, windows of steps are timed in detail, and the others are nearly left alone."""
 
 import copy
+import gc
 import itertools
 import random
 import sys
@@ -488,14 +489,28 @@ def test_the_ledgers_rows_nest_with_those_of_spans(with_ledger):
     assert set(calls.loc[inner["parent"], "name"]) == {"outer"}
 
 
-def test_memory_is_missing_where_it_was_not_read(with_ledger, monkeypatch):
+def test_memory_is_read_ever_more_rarely_and_is_missing_in_between(with_ledger, monkeypatch):
     readings = itertools.count(1)
     monkeypatch.setattr(HostGauge, "resident", lambda _: next(readings))
     with budgeted(budget=1e-6) as recorder:
-        train(net(), DataLoader(Samples(), 2))
+        train(nn.Sequential(net(), Slow(0.02)), DataLoader(Samples(4000), 2))
     memory = recorder.steps()["memory"].dropna()
-    assert STEPS / 5 < len(memory) < STEPS / 2
     assert memory.is_unique
+    apart = 0.02 * np.diff(memory.index)  # seconds
+    assert np.median(apart[:20]) == pytest.approx(0.2, abs=0.03)
+    assert 0.8 < apart.max() < 1.03  # so that they cost next to nothing
+    assert len(memory) < 150
+
+
+def test_a_dataset_that_we_have_looked_into_stays_as_quick_as_it_was():
+    """Python 3.11 and 3.12 are slow to read from a dict that shares its names with others."""
+    dataset = Samples()
+    with budgeted():
+        train(net(), DataLoader(dataset, 2))
+    has_own_names = "length" in gc.get_referents(vars(dataset))
+    assert has_own_names == (sys.version_info[:2] in {(3, 11), (3, 12)})
+    assert [(type(name), name) for name in vars(dataset)] == [(str, "length"), (str, "transform")]
+    assert vars(dataset) == vars(Samples())
 
 
 def test_a_recorder_that_starts_or_stops_inside_a_model_of_the_ledgers(with_ledger):

@@ -22,7 +22,7 @@ from timepatch._capture.loader.loaders import OpenPass
 from timepatch._capture.loader.padding import Padding
 from timepatch._capture.loader.waits import Waits
 from timepatch._capture.model.backward import Backward
-from timepatch._capture.model.call_state import CallState, Layer
+from timepatch._capture.model.call_state import NOT_ROUTINE, CallState, Layer
 from timepatch._capture.model.layers import Layers
 from timepatch._capture.probe import Probe, Starts
 from timepatch._capture.session import Session
@@ -34,6 +34,8 @@ from timepatch._recording.rows import NO_KEY, READING, Beat, Request, StepRule, 
 Function = Callable[..., Any]
 
 _new_tuple = tuple.__new__  # makes a named tuple with no Python frame
+# Before Python 3.12, an enum is slow to give its members.
+_BY_MODEL, _BY_REQUEST, _BY_HAND = StepRule.MODEL, StepRule.LOADER, StepRule.BY_HAND
 
 
 class Ledger(Probe):
@@ -45,7 +47,9 @@ class Ledger(Probe):
         super().__init__(session)
         self._steps, self._journal = session.steps, session.journal
         self._layers, self._backward = session.probe(Layers), session.probe(Backward)
-        self._fields = session.journal.unpacked
+        self._waits, self._fetching = session.probe(Waits), session.probe(Fetching).thread
+        self._passes, self._fields = session.probe(Iterators).passes.by_id, session.journal.unpacked
+        self._routine_pass: OpenPass | None = None  # whose waits it times itself
         self.step = 0  # under way; 0 is the program's set-up
         self.computed_before = -1  # `Steps.computed` as a request last began a step
         self.cost = 0  # nanoseconds of ours in the steps that it has ended
@@ -68,70 +72,57 @@ class Ledger(Probe):
         self._thread, self._steps.ledger = get_ident(), self
 
     def hand_back(self) -> None:
-        self._until, self._steps.ledger = 0, None
+        self._until, self._routine_pass, self._steps.ledger = 0, None, None
 
     def label(self, time: int) -> None:
         """Say whether the step that holds this moment is in a window."""
         row = pack(self._detailed, time, time, self._steps.detailed, get_ident())
         self._journal.rows.extend(row)
 
-    def end_step(self, rule: StepRule | None = None) -> bool:
-        """And begin the next, unless a limit is reached. `rule` is what ended it, if no request."""
-        steps, session, now = self._steps, self.session, clock.now()
+    def end_step(self, rule: StepRule = _BY_REQUEST) -> bool:
+        """And begin the next. Returns False, with nothing done, if that is for the probes to do."""
+        steps, session, now, thread = self._steps, self.session, clock.now(), get_ident()
         if now > self._until or now - steps.last_end > self._stall or self.step >= self._last_step:
             return False
-        if (thread := get_ident()) != self._thread:
+        if thread != self._thread:
             return False
+        if rule is not _BY_REQUEST:
+            self._journal.note(_new_tuple(Beat, (rule, now, thread, None)))
+        else:
+            modes, has_computed = steps.modes, steps.computed != self.computed_before
+            if not has_computed or steps.rule is _BY_HAND or modes is None or modes.inference:
+                return False
+            modes.boundary()
+            self.computed_before = steps.computed
         spent, session.overhead = session.overhead, 0
         self._fields += self._overhead, now, now, spent, thread
         self._fields += self._detailed, now + 1, now + 1, False, thread
-        if rule is not None:
-            self._journal.note(_new_tuple(Beat, (rule, now, thread, None)))
         steps.done, steps.last_end = self.step, now
         self.step += 1
         self.cost += spent
         return True
 
     def _timed_next(self, plain: Function, usual: Function) -> Function:
-        """For a batch that the loop loads itself. The probes time `usual`, but not `plain`."""
-        session, steps, journal, now = self.session, self._steps, self._journal, clock.now
-        passes, waits = session.probe(Iterators).passes.by_id, session.probe(Waits)
-        fetching, unpadded = session.probe(Fetching).thread, session.probe(Padding).unpadded
+        """The probes time `usual`, but not `plain`."""
 
         @functools.wraps(usual)
         def timed_next(iterator: Any) -> Any:
-            since, current, modes, loop = (
-                now(),
-                passes.get(id(iterator)),
-                steps.modes,
-                session.thread,
-            )
-            if (
-                steps.ledger is None
-                or type(current) is not OpenPass
-                or current.workers
-                or current.plan is None
-                or current.plan.is_ahead
-                or current.loader.site not in unpadded
-                or ((watch := current.loader.watch) is not None and watch.until_look <= 0)
-                or steps.computed == self.computed_before
-                or steps.rule is StepRule.BY_HAND
-                or modes is None
-                or modes.inference
-                or loop.loading
-                or waits.thread.ahead is not None
-                or waits.thread.gathered is not None
-                or not self.end_step()
-            ):
+            current = self._passes.get(id(iterator))
+            if current is not self._routine_pass or current is None:
+                batch = usual(iterator)
+                if self._until and isinstance(current, OpenPass) and self._is_routine(current):
+                    self._routine_pass = current
+                return batch
+            session, steps, watch = self.session, self._steps, current.loader.watch
+            if (watch is not None and watch.until_look <= 0) or not self.end_step():
                 return usual(iterator)
             if watch is not None:
                 watch.until_look -= 1
-            modes.boundary()
-            self.computed_before, task = steps.computed, next(current.tasks)
-            start, thread = steps.last_end, self._thread
+            start, task, thread = steps.last_end, next(current.tasks), self._thread
+            loop, fetching, waits = session.thread, self._fetching, self._waits
             try:
                 loop.loading, fetching.expected = True, (current.job, task)
-                session.overhead += now() - since
+                session.overhead += clock.now() - start
                 batch = plain(iterator)
             except BaseException as error:
                 loop.loading = False
@@ -140,50 +131,55 @@ class Ledger(Probe):
                 raise
             finally:
                 loop.loading, fetching.expected = False, None
-            end = now()
-            fields = (
-                current.job.pass_key,
-                task,
-                start,
-                end,
-                thread,
-                steps.computed,
-                None,
-                True,
-                True,
-            )
+            end, key = clock.now(), current.job.pass_key
+            fields = key, task, start, end, thread, steps.computed, None, True, True
             waits.latest, steps.has_batch = current, True
             waits.last_use = request = _new_tuple(Request, fields)
-            journal.note(request)
+            self._journal.note(request)
             self._fields += current.loader.site, start, end, NO_KEY, thread
-            session.overhead += now() - end
+            session.overhead += clock.now() - end
             return batch
 
         return timed_next
 
-    def call_module(
-        self, running: CallState, layer: Layer, module: Any, args: Any, kwargs: Any, usual: Function
+    def _is_routine(self, current: OpenPass) -> bool:
+        """Whether the loop itself loads these batches, each as it needs it, and none is padded."""
+        if current.workers or current.plan is None or current.plan.is_ahead:
+            return False
+        is_unpadded = current.loader.site in self.session.probe(Padding).unpadded
+        return is_unpadded and not self.session.thread.loading
+
+    def call(
+        self, running: CallState, layer: Layer, module: Any, function: Function, *inputs: Any
     ) -> Any:
-        """An outermost call of a model in training, or of its loss."""
-        since, session, steps = clock.now(), self.session, self._steps
-        head, patch = self._head_of(running, layer[0]), None
-        if head is None or not module.training:
-            return usual(module, *args, **kwargs)
-        if layer[1] == "forward":
-            begins_step = steps.rule is StepRule.MODEL and not steps.loader_trains
-            if kwargs or begins_step or session.thread.loading or steps.modes is None:
-                return usual(module, *args, **kwargs)
+        """An outermost call of a model or a loss, with its positional and keyword `inputs`.
+
+        `module` is None for a function. Returns NOT_ROUTINE, with nothing called, unless it trains.
+        """
+        since, session, steps, layers = clock.now(), self.session, self._steps, self._layers
+        (site, stage, _), (args, kwargs), modes = layer, inputs, steps.modes
+        head, patch = layers.heads.get((site, True)), None
+        if head is None or modes is None or modes.inference or running.stage:
+            return NOT_ROUTINE
+        if running.thread != self._thread or self._backward.under_way:
+            return NOT_ROUTINE
+        if not torch.is_grad_enabled() or (module is not None and not module.training):
+            return NOT_ROUTINE
+        if stage == "forward":
+            begins_step = steps.rule is _BY_MODEL and not steps.loader_trains
+            if kwargs or begins_step or session.thread.loading:
+                return NOT_ROUTINE
             steps.computed += 1
-            steps.modes.forward(layer[0], module, args)
-            patch = self._layers.module_call
+            modes.forward(site, module, args)
+            patch = layers.module_call
         start = clock.now()
         try:
             running.skipping = True
             if patch is not None:
                 patch.step_aside()
-            return module._call_impl(*args, **kwargs)
+            return function(*args, **kwargs)
         except BaseException as error:
-            head |= self._layers.failure(error)
+            head |= layers.failure(error)
             raise
         finally:
             end, running.skipping = clock.now(), False
@@ -191,34 +187,6 @@ class Ledger(Probe):
                 patch.step_back()
             self._fields += head, start, end, NO_KEY, running.thread
             session.overhead += start - since + clock.now() - end
-
-    def call_loss(
-        self, running: CallState, layer: Layer, function: Function, args: Any, kwargs: Any
-    ) -> Any:
-        """A loss that is no module, such as `F.cross_entropy`."""
-        since, head = clock.now(), self._head_of(running, layer[0])
-        if head is None:
-            return self._layers.run(layer, function, args, kwargs)
-        start = clock.now()
-        try:
-            running.skipping = True
-            return function(*args, **kwargs)
-        except BaseException as error:
-            head |= self._layers.failure(error)
-            raise
-        finally:
-            end, running.skipping = clock.now(), False
-            self._fields += head, start, end, NO_KEY, running.thread
-            self.session.overhead += start - since
-
-    def _head_of(self, running: CallState, site: int) -> int | None:
-        """For the row of an outermost call in training. None if this call is anything else."""
-        modes = self._steps.modes
-        if modes is None or modes.inference or running.stage or running.thread != self._thread:
-            return None
-        if self._backward.under_way or not torch.is_grad_enabled():
-            return None
-        return self._layers.heads.get((site, True))
 
     def run_backward(self, head: int, original: Function, outputs: Any, *inputs: Any) -> Any:
         since, backward = clock.now(), self._backward

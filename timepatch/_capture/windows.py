@@ -21,10 +21,9 @@ from timepatch._faults import contained, warn_of_fault
 from timepatch._recording import clock
 from timepatch._recording.rows import CALL, LAYER, NODE, StepRule
 
-_BETWEEN_CHECKS = 250_000_000  # nanoseconds, so that the probes' `each_step` costs a thousandth
-# Taking the steps back from the ledger, to read memory and plan ahead, may cost this share of the
-# budget. It is done at least this often, in nanoseconds.
-_FOR_READINGS, _BETWEEN_READINGS = 0.1, 100_000_000
+# Between windows the probes' `each_step` runs, and memory is read, after this share of the run so
+# far, kept within these nanoseconds. It takes about a millisecond.
+_CHECK_SPACING, _CLOSEST_CHECKS, _FURTHEST_CHECKS = 1 / 40, 200_000_000, 1_000_000_000
 
 
 class Windows(Probe):
@@ -45,7 +44,7 @@ class Windows(Probe):
         self._batch_step = -1  # the last step that was given a batch
         self._counts = (0, 0, 0)  # what `_count` gave as the step under way began
         self._batches_in_workers = 0  # that were detailed, and have been used
-        self._rows_a_batch = self._cost_of_reading = 0.0
+        self._rows_a_batch = 0.0
         self.cost_beside = 0  # nanoseconds for which our side threads have held the GIL
 
     def start(self) -> None:
@@ -83,11 +82,13 @@ class Windows(Probe):
             self._journal.spill_if_due()
             self._began, self._counts, ledger.cost = self._steps.last_end, self._count(), 0
         if self._steps.detailed or now > self._next_check or not self._steps.counting:
-            self._next_check = now + _BETWEEN_CHECKS
+            spacing = round(_CHECK_SPACING * (now - session.began))
+            self._next_check = now + min(max(spacing, _CLOSEST_CHECKS), _FURTHEST_CHECKS)
             session.each_step()
             return
         try:
-            self._memory.read_between_windows(now)
+            if self._steps.reads_cpu_time and self._memory.is_on:
+                self._memory.each_step()
             self._overhead.each_step()
         except Exception as error:
             warn_of_fault("finish a step", error)
@@ -145,17 +146,6 @@ class Windows(Probe):
             self._insist(first)
         return PassPlan(first)
 
-    def asked_in_routine(self) -> bool:
-        """The loop asks for a batch. Returns whether the ledger has ended its step."""
-        steps, modes, ledger = self._steps, self._steps.modes, self._ledger
-        if steps.computed == ledger.computed_before or modes is None or modes.inference:
-            return False
-        if steps.rule is StepRule.BY_HAND or not ledger.end_step():
-            return False
-        modes.boundary()
-        ledger.computed_before = steps.computed
-        return True
-
     def asked(self) -> None:
         """The loop asks for a batch. With nothing computed since the last, they share a step."""
         if self._would_begin_step():
@@ -187,15 +177,11 @@ class Windows(Probe):
         self._ledger.hand_back()
 
     def _leave_to_ledger(self, now: int) -> None:
-        """The costlier this end of a step was, the longer it must be until the next like it."""
-        if self._steps.range is not None:
-            return
-        cost = clock.now() - now
-        # One that is far costlier than the last has probably lost its core meanwhile.
-        self._cost_of_reading = min(cost, 1.5 * self._cost_of_reading or cost)
-        lasts = min(round(self._cost_of_reading / (_FOR_READINGS * self.budget)), _BETWEEN_READINGS)
-        last_step = self._schedule.last_before_window(lasts)
-        self._ledger.take_over(until=now + lasts, last_step=last_step, stall=self._schedule.stall)
+        if self._steps.range is None:
+            last_step = self._schedule.last_before_window(self._next_check - now)
+            self._ledger.take_over(
+                until=self._next_check, last_step=last_step, stall=self._schedule.stall
+            )
 
     def _would_begin_step(self) -> bool:
         steps = self._steps

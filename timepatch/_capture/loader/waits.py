@@ -110,7 +110,7 @@ class Waits(Probe):
     def _end_of_step(self, current: OpenPass | None) -> clock.Usage | None:
         steps = self.session.steps
         windows = steps.windows if current is None or current.plan is not None else None
-        if windows is not None and windows.asked_in_routine():
+        if windows is not None and steps.ledger is not None and steps.ledger.end_step():
             return None
         if steps.modes is not None and (current is None or current.loader.site in steps.watched):
             steps.modes.boundary()

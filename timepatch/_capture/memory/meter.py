@@ -162,16 +162,6 @@ class Meter:
         self.line, self._read_at, self._step_start = NO_LINE, now, now
         self.due = 0 if self.is_thorough else now + self._gap
 
-    def read_between_windows(self, now: int) -> tuple[int, int] | None:
-        """Memory and the step's peak on the host. None where `end_step` is needed instead."""
-        before = self._host
-        if before is None or now >= self._device_due or (after := self.host.level()) is None:
-            return None
-        self._host = after
-        if after[2] - before[2] < _WORTH_POLLING:
-            return after[0], max(before[0], after[0])
-        return after[0], peak_between(before, after)[1]
-
     @contextlib.contextmanager
     def leaving_out(self) -> Iterator[None]:
         """For a block of ours that takes much memory for a moment. No line is running after it."""

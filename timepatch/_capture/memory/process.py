@@ -40,7 +40,9 @@ class ProcessMemory(Probe):
 
     def each_step(self) -> None:
         since, session, thread = clock.now(), self.session, get_ident()
-        self._forget_if_stale()
+        if session.steps.done > self._read_after + 1:
+            self.meter.forget_level()
+        self._read_after = session.steps.done
         readings = self.meter.end_step()
         # As `write_reading` does, without three calls for each.
         for head, value in zip(self._heads, readings, strict=True):
@@ -58,21 +60,6 @@ class ProcessMemory(Probe):
 
     def set_detail(self, detailed: bool) -> None:
         self.meter.set_detail(detailed)
-
-    def read_between_windows(self, now: int) -> None:
-        """The readings of `each_step`, without its checks."""
-        self._forget_if_stale()
-        if (found := self.meter.read_between_windows(now)) is not None:
-            rows, thread = self.session.journal.rows, get_ident()
-            rows.extend(pack(self._heads[0], now, now, found[0], thread))
-            rows.extend(pack(self._heads[1], now, now, found[1], thread))
-        elif self.is_on:
-            self.each_step()
-
-    def _forget_if_stale(self) -> None:
-        done, self._read_after = self._read_after, self.session.steps.done
-        if self._read_after > done + 1:
-            self.meter.forget_level()
 
     def note_now(self, time: int) -> None:
         """For a step that ended at that time with no reading. It is safe in a finalizer."""

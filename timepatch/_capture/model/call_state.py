@@ -18,6 +18,7 @@ class Layer(NamedTuple):
 
 
 IGNORED = Layer(-1, "")
+NOT_ROUTINE = object()  # in place of its result, for a call that the ledger leaves to the probes
 
 
 class CallState:

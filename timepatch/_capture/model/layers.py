@@ -21,7 +21,7 @@ from timepatch._capture.compiler_internals import has_compiled
 from timepatch._capture.delegates import GenerationTracker, LayerInspector
 from timepatch._capture.device.timer import DeviceTimer
 from timepatch._capture.methods.wrappers import Receivers
-from timepatch._capture.model.call_state import IGNORED, CallState, Layer
+from timepatch._capture.model.call_state import IGNORED, NOT_ROUTINE, CallState, Layer
 from timepatch._capture.model.module_call import ModuleCallPatch
 from timepatch._capture.model.often_remade import OftenRemade
 from timepatch._capture.model.ownership import LONGEST_TAPE, NO_OWNER, WORD_BITS, Ownership
@@ -134,9 +134,12 @@ class Layers(Probe):
                 return original(*args, **kwargs)
             if (site := receivers.site_of_call(args)) < 0:
                 return counted(*args, **kwargs)
+            layer = Layer(site, stage)
             if stage == "loss" and (ledger := self.session.steps.ledger) is not None:
-                return ledger.call_loss(running, Layer(site, stage), counted, args, kwargs)
-            return self.run(Layer(site, stage), counted, args, kwargs)
+                result = ledger.call(running, layer, None, counted, args, kwargs)
+                if result is not NOT_ROUTINE:
+                    return result
+            return self.run(layer, counted, args, kwargs)
 
         return timed_call
 
@@ -354,7 +357,7 @@ class _Needs:
         self.thread, self.next_key, self.now = layers.thread, layers.next_key, clock.now
         self.write, self.pack = journal.rows.extend, pack
         self.layers, self.word_bits, self.steps = layers, WORD_BITS, layers.session.steps
-        self.stand_ins = layers.remade.stand_ins
+        self.stand_ins, self.not_routine = layers.remade.stand_ins, NOT_ROUTINE
 
 
 def _without_layers(running: CallState, function: Function, args: Any, kwargs: Any) -> Any:

@@ -37,7 +37,9 @@ def _body(self: Any, *args: Any, **kwargs: Any) -> Any:
         if ledger is not None and compiled is None:
             layer = layer or needs.stand_ins.get(type(self).__qualname__)
             if layer is not None:
-                return ledger.call_module(running, layer, self, args, kwargs, needs.slow_call)
+                result = ledger.call(running, layer, self, self._call_impl, args, kwargs)
+                if result is not needs.not_routine:
+                    return result
         return needs.slow_call(self, *args, **kwargs)
     tape, number, now = running.tape, running.numbering, needs.now
     head, key, outer = site | running.flags, needs.next_key(), running.owner

@@ -70,7 +70,12 @@ class Optimizers(Probe):
             _handles.append(register_optimizer_step_post_hook(_after_step))
         _listeners.append(self)
         # The closing hook is skipped after an error, but the step's profiler range still ends.
-        self.keep(Patch(record_function, "__exit__", self._leaving_range).apply())
+        self._on_range_end = Patch(record_function, "__exit__", self._leaving_range).apply()
+        self.keep(self._on_range_end)
+
+    def set_detail(self, detailed: bool) -> None:
+        """Every step ends several ranges. So between windows, an update that fails gets no row."""
+        self._on_range_end.wake() if detailed else self._on_range_end.rest()
 
     def set(self, target: Any, site: int, stage: str, *, as_class: bool) -> None:
         self.switch_on()
