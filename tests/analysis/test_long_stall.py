@@ -7,7 +7,7 @@ import pytest
 from made_up import MS, job
 
 from timepatch import Timings
-from timepatch._recording.events import RECOMPILE, STALL, WAITS_FOR_WORKERS
+from timepatch._recording.events import COMPILING, RECOMPILE, STALL, WAITS_FOR_WORKERS
 from timepatch._tables.schema import STEPS, conform
 
 STUCK = {"worker": 1, "doing": "loading a batch", "sample": "165", "code": "data = fetch(url)"}
@@ -86,7 +86,22 @@ def test_other_slow_steps_are_no_long_stall(settings):
     assert "long_stall" not in [one.code for one in findings(job(**settings))]
 
 
+def stalled_in(name, stage):
+    recording = job(steps=80, calls={name: lambda step: 8.0 * (step == 41)})
+    stages = recording.calls["stage"].cat.rename_categories({"call": stage})
+    return replace(recording, calls=recording.calls.assign(stage=stages))
+
+
 def test_a_stall_that_compiled_again_is_left_to_the_finding_on_that():
     compiled = {"kind": RECOMPILE, "step": 41, "duration": 7.5, "detail": "step: lr == 0.1"}
-    found = findings(made_up.with_events(looked_at(hanging(), STUCK), compiled))
+    found = findings(made_up.with_events(stalled_in(COMPILING, "compile"), compiled))
+    assert found[0].code == "recompiles"
     assert "long_stall" not in {one.code for one in found}
+
+
+@pytest.mark.parametrize("computes", [False, True])
+def test_a_timeout_is_advised_only_for_a_stall_that_waits(computes):
+    look = {"kind": STALL, "step": 41, "duration": 7.0, "location": "/a/train.py:9", "detail": {}}
+    recording = made_up.with_events(stalled_in("upload", "call"), look)
+    steps = recording.steps.assign(cpu_time=recording.steps["duration"] * computes)
+    assert ("timeout" in findings(replace(recording, steps=steps))[0].message) != computes

@@ -104,11 +104,16 @@ def _is_not_the_machine(loop: LoopSteps, jump: Jump) -> bool:
         return False
     if jump.late >= _FAR_SLOWER * jump.early:
         return True
-    parts = [sum(np.nan_to_num(loop.steps[stage]) for stage in part) for part in _PARTS]
-    early = np.array([mean(np.asarray(part)[jump.before(loop)]) for part in parts])
-    growth = np.array([jump.growth(loop, np.asarray(part)) for part in parts])
+    return bool(others_keep_pace(loop, jump.after(loop), jump.before(loop)).all())
+
+
+def others_keep_pace(loop: LoopSteps, slow: Flags, usual: Flags) -> Flags:
+    """For each part of a step beside the one that grew most. A slower machine slows them all."""
+    parts = np.array([np.nansum([loop.steps[stage] for stage in part], axis=0) for part in _PARTS])
+    early = parts[:, usual].mean(axis=1)
+    growth = parts[:, slow].mean(axis=1) - early
     guilty = int(np.argmax(growth))
-    others = (np.arange(len(parts)) != guilty) & (early >= _A_PART * jump.early)
-    others[np.argmax(np.where(np.arange(len(parts)) == guilty, -1.0, early))] = True
-    keeps_pace = growth * early[guilty] <= _KEEPS_PACE * growth[guilty] * early
-    return bool(keeps_pace[others].all())
+    others = np.delete(np.arange(len(parts)), guilty)
+    others = others[early[others] >= min(_A_PART * early.sum(), early[others].max())]
+    keeps_pace: Flags = growth * early[guilty] <= _KEEPS_PACE * growth[guilty] * early
+    return keeps_pace[others]

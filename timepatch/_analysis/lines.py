@@ -20,7 +20,6 @@ from timepatch._tables.arrays import (
     groups,
     known,
     mean,
-    median,
     numbered,
     positions,
     sums,
@@ -125,26 +124,14 @@ def line_times(
     """
     lines, lengths = _lines_of(loop), loop.untimed
     if inside is not None:
-        lengths = loop.of_calls(loop.self_time, loop.calls.in_loop & loop.calls.named(inside))
+        lengths = loop.of_calls(loop.self_time, loop.calls.named(inside))
     times = lines.rows["total_time" if inclusive else "self_time"]
     estimate = lines.estimate(loop.durations if inclusive else lengths)
     return {
         cost: estimate.values(sums(lines.step[rows], times[rows], len(loop.steps)))
         for cost, rows in zip(lines.costs, lines.rows_of, strict=True)
-        if cost.inside == inside and not cost.in_worker
+        if cost.inside == inside and (inside or not cost.in_worker)
     }
-
-
-def usual_line_times(loop: Loop, inside: str, steps: Flags) -> dict[LineCost, float]:
-    """Each line of this timed call: its median over those of the steps in which any was timed."""
-    lines = _lines_of(loop)
-    times = {
-        cost: sums(lines.step[rows], lines.rows["self_time"][rows], len(loop.steps))
-        for cost, rows in zip(lines.costs, lines.rows_of, strict=True)
-        if cost.inside == inside
-    }
-    timed = steps & (sum(times.values(), np.zeros(len(steps))) > 0)
-    return {cost: median(each[timed]) for cost, each in times.items()} if timed.any() else {}
 
 
 def calling_lines(loop: Loop) -> dict[tuple[str | None, str], dict[LineCost, float]]:

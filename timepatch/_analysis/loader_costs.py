@@ -6,16 +6,15 @@ import numpy as np
 import pandas as pd
 
 from timepatch._analysis.calls import Calls
+from timepatch._analysis.events import events_of
 from timepatch._recording.loader_events import RECEIVING, SENDING, THREADED_STAGE
 from timepatch._tables.arrays import NONE, Flags, total
 from timepatch._tables.schema import Recording
 
 
 def loader_events(recording: Recording, rank: int, loader: str | None, kind: str) -> pd.DataFrame:
-    events = recording.events
-    return events[
-        (events["rank"] == rank) & (events["kind"] == kind) & (events["detail"] == loader)
-    ]
+    events = events_of(recording, rank, kind)
+    return events[events["detail"] == loader]
 
 
 def moving_time(recording: Recording, rank: int, loader: str | None) -> float | None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import pandas as pd
-
+from timepatch._analysis.events import Noted, events_of, noted
 from timepatch._analysis.thresholds import MOSTLY
 from timepatch._recording.events import STALL, WAITS_FOR_WORKERS
 from timepatch._tables.schema import Recording
@@ -29,11 +27,9 @@ class Sighting(NamedTuple):
 
 def sightings(recording: Recording, rank: int, steps: Collection[float]) -> list[Sighting]:
     """Of whoever held these steps up: the workers while the loop waited for them, or the loop."""
-    events = recording.events
-    rows = events[(events["rank"] == rank) & (events["kind"] == STALL) & events["step"].isin(steps)]
-    found = []
-    for _, look in rows.groupby("start"):
-        seen = [_sighting(*row) for row in look[["duration", "location", "detail"]].to_numpy()]
+    events, found = events_of(recording, rank, STALL), []
+    for _, look in events[events["step"].isin(steps)].groupby("start"):
+        seen = [*map(_sighting, noted(look))]
         loop = [one for one in seen if one.worker is None]
         workers = [one for one in seen if one.worker is not None]
         found += (
@@ -59,7 +55,6 @@ def mostly_at(seen: Sequence[Sighting], stalled: float) -> Sighting | None:
     return alike[-1] if alike else there[-1]._replace(sample=None)
 
 
-def _sighting(time: float, location: str, detail: str) -> Sighting:
-    facts = json.loads(detail)
-    known = {name: facts[name] for name in Sighting._fields if name in facts}
-    return Sighting(time, None if pd.isna(location) else location, **known)
+def _sighting(event: Noted) -> Sighting:
+    known = {name: event.facts[name] for name in Sighting._fields if name in event.facts}
+    return Sighting(event.duration, event.location, **known)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from timepatch._analysis.device.estimates import with_device_work
+from timepatch._analysis.events import events_of
 from timepatch._analysis.noise import error_of_mean
 from timepatch._analysis.overhead import without_overhead
 from timepatch._analysis.recorded import RecordedLoop
@@ -67,8 +68,7 @@ class LoopSteps:
 
     def events(self, kind: str) -> pd.DataFrame:
         """This rank's events of one kind, whichever step they are in."""
-        events = self.recording.events
-        return events[(events["rank"] == self.rank) & (events["kind"] == kind)]
+        return events_of(self.recording, self.rank, kind)
 
     def events_in_steps(self, kind: str) -> pd.DataFrame:
         events = self.events(kind)

@@ -11,7 +11,6 @@ from timepatch._analysis.rules import (
     communication,
     compiling,
     contention,
-    cores,
     device,
     device_idling,
     device_pace,
@@ -51,8 +50,7 @@ RULES: tuple[FindingRule, ...] = (
     memory_spike.memory_spike,
     worker_memory.worker_memory,
     contention.busy_thread,
-    contention.competing_child,
-    cores.oversized_pool,
+    contention.oversubscribed,
     device.accelerator_unused,
     device_pace.untimed_on_device,
     device_idling.planning,
@@ -84,7 +82,6 @@ RULES: tuple[FindingRule, ...] = (
     loader_pace.about_to_starve,
     model_pace.compute_bound,
     lines.own_code,
-    cores.oversubscribed,
     workers.unused_prefetch,
 )
 # Other loops, such as validation, are examined only by the rules of these files.

@@ -6,10 +6,10 @@ import re
 
 import pandas as pd
 
+from timepatch._analysis.events import commonest_location
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.rules.excess import commonest_location
-from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, Explanation, Role, gain
+from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, Explanation, gain
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording import events
 
@@ -52,7 +52,7 @@ def recompiles(context: Context) -> Explanation | None:
         message += f"In {seen.function}, what it had assumed no longer held: {seen.guard}. "
     headline = f"Limited by compiling: torch.compile compiled again {often}"
     headline += f" ({percent(seen.share)} of the time)."
-    saving, fix, action = None, None, None
+    saving, action = None, None
     if seen.hit_limit:
         message += (
             f"It then reached its limit on recompiling, so {seen.function or 'the function'} now "
@@ -69,7 +69,7 @@ def recompiles(context: Context) -> Explanation | None:
         if seen.guard:
             message += f" {_advice(seen.guard)[0]}"
     finding = Finding("recompiles", events.COMPILING, message, saving, location, vars(seen), action)
-    return Explanation(finding, headline, part, Role.CAUSE if fix else Role.CONDITION)
+    return Explanation(finding, headline, part)
 
 
 def _time(loop: Loop, again: pd.DataFrame) -> float:

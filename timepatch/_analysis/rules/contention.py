@@ -1,4 +1,4 @@
-"""Findings about a thread or a process of the job's own that slows its loop down.
+"""Findings about threads and processes of the job's own that take the GIL or the cores from it.
 
 They slow whatever the loop happens to be running, so they come before the rules that would blame
 that.
@@ -9,19 +9,23 @@ from __future__ import annotations
 import math
 
 from timepatch._analysis.caveats import busy_share
-from timepatch._analysis.contention import core_use
+from timepatch._analysis.contention import Child, CoreDemand, Demand, core_demand
 from timepatch._analysis.findings import Finding
-from timepatch._analysis.loops import UNTIMED
+from timepatch._analysis.hazards import after_repair, repair_for_workers
+from timepatch._analysis.loops import UNTIMED, Loop
 from timepatch._analysis.path import WAIT_FOR_GIL, Part
-from timepatch._analysis.rules.rule import STANDS_OUT, Context, Evidence, Explanation, gain
+from timepatch._analysis.rules.rule import STANDS_OUT, Context, Evidence, Explanation, Role, gain
 from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count, percent
 from timepatch._analysis.wording import file_name, quoted_code
 
-TOO_MANY_THREADS = 1.25  # for each core; a slight excess only keeps the cores full
+_TOO_MANY_THREADS = 1.25  # for each core; a slight excess only keeps the cores full
+_QUEUES_OFTEN = 0.25  # of a thread's time; the ordinary work of an idle system causes far less
+_POOL_QUEUES_OFTEN = 0.15  # one thread of a pool that queues holds up the others too
+# Where the system does not report waits for a core, these two together stand for them.
+_CORES_FULL = 0.85  # the share of all cores that the job uses
+_OFTEN_OFF_A_CORE = 0.6  # the share of its time that a thread computes
 _CHILDREN_MATTER = 0.2  # of the CPU time that the job gets
-_QUEUES_OFTEN = 0.2  # of the time in which the main process's threads could run
-_USES_A_THREAD_POOL = 1.3  # threads that could run at once; a pool rests between operators
 _OTHERS_MATTER = 0.25  # of the cores
 
 
@@ -59,50 +63,114 @@ def busy_thread(context: Context) -> Explanation | None:
     return Explanation(finding, headline, waiting | doubtful)
 
 
-def competing_child(context: Context) -> Explanation | None:
+def oversubscribed(context: Context) -> Explanation | None:
     """Only where the job wants more cores than there are, whatever else runs on the machine."""
-    loop, path, cores = context.loop, context.path, context.loop.cores
-    if not cores or (use := core_use(loop)) is None or not use.wanted["main"]:
+    path, loop, cores = context.path, context.loop, context.loop.cores
+    if not cores or (demand := core_demand(loop)) is None:
         return None
-    used, wanted = sum(use.used.values()), sum(use.wanted.values())
-    queued = 1 - use.used["main"] / use.wanted["main"]
-    if wanted < TOO_MANY_THREADS * cores or use.used["children"] < _CHILDREN_MATTER * used:
+    if path.gil_wait and not demand.child:  # CPU times take threads in turn for threads at once
         return None
-    if queued < _QUEUES_OFTEN:
+    child = demand.child if demand.children.used >= _CHILDREN_MATTER * demand.used else None
+    # As in a container that is shown its host's cores. They sleep between operators, so far fewer
+    # than all of them seem to want a core.
+    is_oversized = demand.main.has_pool and loop.torch_threads >= _TOO_MANY_THREADS * cores
+    threads = max(demand.wanted, loop.torch_threads * is_oversized)
+    least = _POOL_QUEUES_OFTEN if is_oversized else _QUEUES_OFTEN
+    slows_loop = bool(child or is_oversized) and demand.main.queued_share >= least
+    worst = demand.main if slows_loop else _most_crowded(demand, cores)
+    if worst is None or not threads >= _TOO_MANY_THREADS * cores:
         return None
+
     seen = Evidence(
-        threads=wanted,
+        threads=threads,
         cores=cores,
-        queued_share=queued,
-        child=use.child,
-        threads_of_children=use.wanted["children"],
-        share_of_others=max(1 - used / cores, 0.0),
+        in_workers=worst is demand.workers,
+        cpu_share=worst.cpu_share,
+        queued_share=worst.queued_share,
     )
-    who = "process" if use.children == 1 else f"{use.children} processes"
-    started = f", started at {file_name(use.location)}," if use.location else ""
-    spare = max(math.floor(cores - seen.threads_of_children - use.wanted["workers"] + 0.5), 1)
-    has_pool = use.wanted["main"] >= _USES_A_THREAD_POOL and loop.torch_threads > spare
-    # Behind other programs, even a thread with little to do is always waiting for a core.
-    if seen.share_of_others > MOSTLY and not has_pool and seen.threads_of_children < cores:
+    name, location = str(loop.loader or "threads"), None
+    headline = f"About {count(round(threads), 'thread')} of this job compete"
+    if slows_loop and child:
+        name, location = child.name, child.location
+        seen.child, seen.threads_of_children = name, demand.children.wanted
+        seen.share_of_others = max(1 - demand.used / cores, 0.0)
+        headline = _child_competes(child)
+    elif slows_loop:
+        headline = f"The {loop.torch_threads} threads of torch compete"
+    headline += f" for {count(cores, 'core')}."
+    advice, action = _advice(loop, cores, demand, seen)
+    if demand.used < MOSTLY * cores and not advice:  # other programs do, which a note tells of
         return None
-    headline = (
-        f"The job's own {who} `{seen.child}`{started} compete{'s' * (use.children == 1)} with "
-        f"{f'the {loop.torch_threads} threads of torch' if has_pool else 'the loop'} for "
-        f"{count(cores, 'core')}."
-    )
-    others = ""
-    if seen.share_of_others >= _OTHERS_MATTER:
-        others = f", partly since the job gets only {percent(used / cores)} of the cores"
-    advice = "Start fewer, give each one thread, or call os.nice(10) in them."
-    if has_pool:
-        advice = f"Call torch.set_num_threads({spare}), since each operator waits for its slowest."
-    message = (
-        f"{headline} About {count(round(wanted), 'thread')} of the job want a core, and those "
-        f"of the loop wait for one {percent(queued)} of the time{others}. {advice}"
-    )
-    action = {"num_threads": spare} if has_pool else None
-    finding = Finding("oversubscribed", seen.child, message, None, use.location, vars(seen), action)
-    own = path.calls(loop.calls.in_loop & ~path.wait_calls) | path.named(UNTIMED)
-    # One thread of a pool that queues holds up the others, for longer than any count shows.
-    slowed = own if has_pool else own.at_most(queued * use.wanted["main"] * loop.step_time)
-    return Explanation(finding, headline, slowed, can_be_tuned=has_pool)
+    if slows_loop and not child and context.rates and context.rates.is_normal:
+        advice = "The model still runs at a normal rate, so fewer would gain little."
+        slows_loop, action = False, {}
+    message = f"{headline} {_how_crowded(seen)} {advice}".rstrip()
+    finding = Finding("oversubscribed", name, message, None, location, vars(seen), action)
+    if not slows_loop:
+        return Explanation(finding, headline, role=Role.REMARK, can_be_tuned=bool(action))
+    part = path.computing
+    if child:
+        part = path.calls(loop.calls.in_loop & ~path.wait_calls) | path.named(UNTIMED)
+    if "num_threads" not in action:  # with no pool to hold up, the loop loses only what it queues
+        part = part.at_most(worst.queued_share * worst.wanted * loop.step_time)
+    return Explanation(finding, headline, part, can_be_tuned=bool(action))
+
+
+def _most_crowded(demand: CoreDemand, cores: float) -> Demand | None:
+    """The main process or the workers, if either is often without a core that it wants."""
+    sides = [side for side in (demand.main, demand.workers) if side.used]
+    if queueing := [side for side in sides if not math.isnan(side.queued_share)]:
+        worst = max(queueing, key=lambda side: side.queued_share)
+        return worst if worst.queued_share >= _QUEUES_OFTEN else None
+    is_full = sides and demand.used >= _CORES_FULL * cores
+    return sides[-1] if is_full and sides[-1].cpu_share < _OFTEN_OFF_A_CORE else None
+
+
+def _child_competes(child: Child) -> str:
+    started = f", started at {file_name(child.location)}," if child.location else ""
+    if child.number == 1:
+        return f"The job's own process `{child.name}`{started} competes with the loop"
+    return f"The job's own {child.number} processes `{child.name}`{started} compete with the loop"
+
+
+def _how_crowded(seen: Evidence) -> str:
+    who = "Loading a batch" if seen.in_workers else "The main process"
+    words = f"{who} gets CPU time for only {percent(seen.cpu_share)} of its wall time"
+    if not math.isnan(seen.queued_share):
+        words = f"{who} queues for a core for {percent(seen.queued_share)} of its time"
+    if getattr(seen, "share_of_others", 0.0) >= _OTHERS_MATTER:
+        words += f", partly since the job gets only {percent(1 - seen.share_of_others)} of them"
+    return f"{words}."
+
+
+def _advice(
+    loop: Loop, cores: float, demand: CoreDemand, seen: Evidence
+) -> tuple[str, dict[str, int]]:
+    """What to try, in words and as settings."""
+    fixes, action = [], {}
+    if seen.in_workers and demand.workers.has_pool:
+        action["OMP_NUM_THREADS"] = 1
+        fixes.append(
+            "limiting each worker's thread pools (OMP_NUM_THREADS=1, cv2.setNumThreads(0))"
+        )
+    spare = max(math.floor(cores - loop.workers - round(demand.children.wanted)), 1)
+    if demand.main.has_pool and loop.torch_threads > spare:
+        action["num_threads"] = spare
+        fixes.append(f"torch.set_num_threads({spare}), since each operator waits for its slowest")
+    # Behind other programs, even a child with little to do is always waiting for a core.
+    elif hasattr(seen, "child") and (
+        seen.share_of_others <= MOSTLY or seen.threads_of_children >= cores
+    ):
+        fixes.append("fewer of those processes, one thread in each, or os.nice(10) in them")
+    once_mended = ""
+    if loop.workers > (fewer := math.ceil(cores)):
+        at_most = f"at most {count(fewer, 'worker')}"
+        seen.repair = repair_for_workers(loop.settings, loop.workers, fewer)
+        if seen.repair:
+            once_mended = after_repair(seen.repair, f"Try {at_most}.")
+        else:
+            fixes.append(at_most)
+            if not loop.settings.get("iterable"):  # what a stream gives may depend on their number
+                action["num_workers"] = fewer
+    to_try = f"Try {', or '.join(fixes)}." if fixes else ""
+    return f"{to_try} {once_mended}".strip(), action

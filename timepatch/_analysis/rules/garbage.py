@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from timepatch._analysis.events import commonest_location
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import faster
-from timepatch._analysis.rules.excess import commonest_location
 from timepatch._analysis.rules.rule import WORTH_TRYING, Context, Evidence, Explanation, gain
 from timepatch._analysis.thresholds import GC_THRESHOLD, MOSTLY
 from timepatch._analysis.units import count, percent, seconds

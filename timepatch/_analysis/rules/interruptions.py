@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from timepatch._analysis.epochs import step_counters
+from timepatch._analysis.events import commonest_location
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.path import Part
 from timepatch._analysis.phases import evaluating, saves_between_steps
-from timepatch._analysis.rules.excess import commonest_location
 from timepatch._analysis.rules.restarts import where_passes_begin
 from timepatch._analysis.rules.rule import Evidence, Explanation
 from timepatch._analysis.units import percent, seconds

@@ -7,14 +7,12 @@ import numpy as np
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.generation import rows_trained_on
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.path import CriticalPath, Part
 from timepatch._analysis.rules.excess import Excess, find_excess
 from timepatch._analysis.rules.rule import Context, Evidence, Explanation, Role
 from timepatch._analysis.sightings import Sighting, mostly_at, sightings
 from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import listed, percent, seconds
 from timepatch._analysis.wording import file_name, quoted_code
-from timepatch._recording.events import RECOMPILE
 from timepatch._tables.arrays import Flags, Floats, median, positions, total
 
 # A stall passes all three of these.
@@ -28,19 +26,15 @@ _STEPS_FOR_EACH = 8  # with fewer, long steps are not rare
 
 def long_stall(context: Context) -> Explanation | None:
     path, loop = context.path, context.loop
-    numbers, extras, usual = find_stalls(loop)
+    numbers, extras, usual = _find_stalls(loop)
     if not len(numbers):
         return None
     stalled = np.isin(loop.steps["step"], numbers)
-    again = loop.events_in_steps(RECOMPILE)
-    if again["duration"][again["step"].isin(numbers)].sum() >= MOSTLY * total(extras):
-        return None  # `recompiles` knows what changed
     place = mostly_at(sightings(loop.recording, loop.rank, numbers[:1]), extras[0])
     excess = None  # unless the stalls are among the steps that a long run has kept
     if stalled.any():
-        excess = find_excess(loop, stalled, loop.steady & ~stalled, with_waits=True)
-    is_loading = excess is not None and excess.role(path) is Role.CONDITION
-    if place is None and is_loading and loop.detailed[stalled].all():
+        excess = find_excess(loop, stalled, loop.steady & ~stalled)
+    if place is None and excess and excess.is_loading and loop.detailed[stalled].all():
         return None  # its samples were timed, so the rules on loading know more
 
     seen = Evidence(
@@ -60,7 +54,7 @@ def long_stall(context: Context) -> Explanation | None:
     took += f", {percent(seen.share)} of the run, where a step usually takes {seconds(usual)}."
     when = f"In step {seen.slowest_step:,}" if seen.stalls > 1 else "Meanwhile"
     where = f"{when} {_in_words(place)}." if place else _from_timings(excess)
-    fix = _remedy(loop, place, excess)
+    fix = _remedy(loop, stalled, place, excess)
 
     name = excess.name if excess else path.loading.wait_name
     location = place.location if place else excess.location if excess else None
@@ -68,11 +62,11 @@ def long_stall(context: Context) -> Explanation | None:
     finding = Finding("long_stall", name, f"{took} {where} {fix}", saving, location, vars(seen))
     if excess is None:
         return Explanation(finding, f"{took} {where}", role=Role.LEADS)
-    part = _part(path, excess, is_loading, stalled, usual)
+    part = excess.part(path, loop.per_step((loop.durations - usual) * stalled))
     return Explanation(finding, f"{took} {where}", part)
 
 
-def find_stalls(loop: Loop) -> tuple[Floats, Floats, float]:
+def _find_stalls(loop: Loop) -> tuple[Floats, Floats, float]:
     """The numbers of the stalled steps and their extra time, longest first, and the usual step."""
     every, usual = loop.all_steps, median(loop.durations[loop.steady])
     row = positions(loop.steps["step"], every["step"])
@@ -92,15 +86,6 @@ def find_stalls(loop: Loop) -> tuple[Floats, Floats, float]:
     return every["step"][rows], extra[rows], usual
 
 
-def _part(
-    path: CriticalPath, excess: Excess, is_loading: bool, stalled: Flags, usual: float
-) -> Part:
-    per_step = path.loop.per_step((path.loop.durations - usual) * stalled)
-    if is_loading and path.fetching.time >= MOSTLY * per_step:
-        return path.fetching.at_most(per_step)
-    return excess.part(path, per_step)
-
-
 def _in_words(place: Sighting) -> str:
     who = "the loop" if place.worker is None else f"worker {place.worker}"
     if place.silent:
@@ -118,14 +103,16 @@ def _from_timings(excess: Excess | None) -> str:
     return f"That time went by {excess.in_words}."
 
 
-def _remedy(loop: Loop, place: Sighting | None, excess: Excess | None) -> str:
+def _remedy(loop: Loop, stalled: Flags, place: Sighting | None, excess: Excess | None) -> str:
     if place and place.sample:
         return (
             "Load that sample alone, and mend or skip it, or give the read a timeout and a retry."
         )
-    in_exchange = loop.calls.in_stage("backward") & loop.calls.named(excess.name if excess else "")
-    if (loop.environment.get("world_size") or 1) > 1 and in_exchange.any():
+    in_exchange = excess and excess.stage in ("backward", "communication")
+    if (loop.environment.get("world_size") or 1) > 1 and in_exchange:
         return "Ranks wait for each other there: look for one that stalled or failed then."
     if place and place.location:
+        if total(loop.steps["cpu_time"][stalled]) > MOSTLY * total(loop.durations[stalled]):
+            return "That call computes: do its work before the loop or beside it."
         return "Give that call a timeout, or do its work before the loop or beside it."
     return "Look at what happened then, in the job or on its machine."

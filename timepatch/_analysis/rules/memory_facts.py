@@ -2,35 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import pandas as pd
-
+from timepatch._analysis.events import events_of, noted
 from timepatch._analysis.units import listed, size
 from timepatch._analysis.wording import file_name
 from timepatch._recording.memory import BROADCAST, OUT_OF_MEMORY
 from timepatch._tables.schema import Recording
-
-
-class Noted(NamedTuple):
-    """One event about memory. `_recording/memory.py` lists the facts of each kind."""
-
-    location: str | None
-    time: float
-    in_worker: bool
-    facts: dict[str, Any]
-
-
-def noted(recording: Recording, kind: str, rank: int) -> list[Noted]:
-    events = recording.events
-    rows = events[(events["rank"] == rank) & (events["kind"] == kind)].dropna(subset="detail")
-    columns = (rows[name].tolist() for name in ("location", "start", "worker", "detail"))
-    return [
-        Noted(None if pd.isna(location) else location, time, not pd.isna(worker), json.loads(text))
-        for location, time, worker, text in zip(*columns, strict=True)
-    ]
 
 
 def limit_of(environment: Mapping[str, Any], *, on_device: bool) -> tuple[int | None, str]:
@@ -47,7 +26,8 @@ def memory_name(on_device: bool) -> str:
 
 def broadcast_at(recording: Recording, rank: int, location: str | None) -> dict[str, str | None]:
     """As evidence: the shapes of the operands and of the result, or None for each."""
-    found = [one.facts for one in noted(recording, BROADCAST, rank) if one.location == location]
+    broadcasts = noted(events_of(recording, rank, BROADCAST))
+    found = [one.facts for one in broadcasts if one.location == location]
     return {
         f"{part}_shape": str(tuple(found[-1][part])) if found else None
         for part in ("left", "right", "result")
@@ -71,7 +51,7 @@ class Death(NamedTuple):
 
 
 def death(recording: Recording, rank: int) -> Death | None:
-    if not (events := noted(recording, OUT_OF_MEMORY, rank)):
+    if not (events := noted(events_of(recording, rank, OUT_OF_MEMORY))):
         return None
     location, facts = events[-1].location, events[-1].facts
     shapes = broadcast_at(recording, rank, location)

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from timepatch._analysis.events import Noted, noted
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.lines import line_costs
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.rules.memory_facts import Noted, death, limit_of, memory_name, noted
+from timepatch._analysis.rules.memory_facts import death, limit_of, memory_name
 from timepatch._analysis.rules.rule import Context, Evidence, Explanation, Role
 from timepatch._analysis.units import seconds, size
 from timepatch._analysis.wording import quoted_at
@@ -124,7 +125,7 @@ def _has_levelled_off(levels: Floats) -> bool:
 
 def _holder(loop: Loop, per_step: float) -> Noted | None:
     """The variable that holds most of the growth, else one that gathers graphs, or else items."""
-    latest = {one.facts["name"]: one for one in noted(loop.recording, KEPT, loop.rank)}.values()
+    latest = {one.facts["name"]: one for one in noted(loop.events(KEPT))}.values()
 
     def likelihood(one: Noted) -> tuple[bool, float]:
         gain = one.facts["bytes_per_step"]

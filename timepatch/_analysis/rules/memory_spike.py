@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from timepatch._analysis.events import noted
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.lines import LineCost, Spike, line_spikes
 from timepatch._analysis.loops import Loop
@@ -19,7 +20,6 @@ from timepatch._analysis.rules.memory_facts import (
     death,
     limit_of,
     memory_name,
-    noted,
 )
 from timepatch._analysis.rules.memory_growth import memory_growth
 from timepatch._analysis.rules.rule import Context, Evidence, Explanation, Role
@@ -117,11 +117,11 @@ def _advice(is_broadcast: bool) -> str:
 
 def _layer_at_peak(loop: Loop, line: LineCost) -> str | None:
     """The innermost layer whose forward ran when the line's memory was highest."""
-    peaks = noted(loop.recording, MEMORY_PEAK, loop.rank)
+    peaks = noted(loop.events(MEMORY_PEAK))
     own = [one for one in peaks if one.location == line.location and not one.in_worker]
     if not own:
         return None
-    time, found = max(own, key=lambda one: one.facts["rise"]).time, None
+    time, found = max(own, key=lambda one: one.facts["rise"]).start, None
     for calls in loop.recording.call_slices():
         running = (calls["start"] <= time) & (calls["start"] + calls["duration"] >= time)
         is_layer = (calls["stage"] == "forward") & (calls["rank"] == loop.rank)

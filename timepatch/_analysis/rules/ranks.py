@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from timepatch._analysis.rules.rule import Context, Evidence, Explanation, Role,
 from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import percent, seconds
 from timepatch._analysis.wording import in_words
-from timepatch._tables.arrays import Flags, Floats, mean
+from timepatch._tables.arrays import Floats, mean
 
 # Seconds a step. The scheduler alone makes ranks that do the same work differ by about this much.
 _JITTER = 2e-3
@@ -33,11 +34,11 @@ def rank_straggler(context: Context) -> Explanation | None:
     # If it turned slow only lately, `sudden_slowdown` says so, and means over the run say little.
     if straggler is None or straggler.delay < STRAGGLES * loop.step_time:
         return None
-    name, time, usual = _cause(straggler, in_workers=False)
+    name, time, usual = _beyond_others(straggler, _own_calls)
     waits_for_data = (loop.calls.named(name) & loop.calls.in_stage("wait")).any()
     in_workers = bool(waits_for_data and loop.costs(loop.calls.in_worker))
     if in_workers:
-        name, time, usual = _cause(straggler, in_workers=True)
+        name, time, usual = _beyond_others(straggler, lambda one: one.costs(one.calls.in_worker))
 
     part = context.path.step.at_most(straggler.delay)
     seen = Evidence(
@@ -74,46 +75,43 @@ def rank_straggler(context: Context) -> Explanation | None:
     )
 
 
-def _cause(straggler: Straggler, in_workers: bool) -> tuple[str, float, float]:
-    """The name that costs the straggler most beyond the others, its cost there and elsewhere."""
-
-    def costs(loop: Loop) -> dict[str, float]:
-        if in_workers:
-            return loop.costs(loop.calls.in_worker)
-        spent = loop.costs(loop.calls.in_loop & ~waits_for_ranks(loop))
-        return {**spent, UNTIMED: loop.per_step(loop.untimed_work)}
-
+def _beyond_others(
+    straggler: Straggler, costs: Callable[[Loop], Mapping[str, float]]
+) -> tuple[str, float, float]:
+    """What costs the straggler most beyond the median rank, with its cost there and elsewhere."""
     own, others = costs(straggler.loop), [costs(loop) for loop in straggler.others]
-    usual = {name: float(np.median([other.get(name, 0.0) for other in others])) for name in own}
-    name = max(own, key=lambda name: own[name] - usual[name])
-    return name, own[name], usual[name]
+    usual = {key: float(np.median([other.get(key, 0.0) for other in others])) for key in own}
+    key = max(own, key=lambda key: own[key] - usual[key], default="")
+    return key, own.get(key, 0.0), usual.get(key, 0.0)
+
+
+def _own_calls(loop: Loop) -> dict[str, float]:
+    spent = loop.costs(loop.calls.in_loop & ~waits_for_ranks(loop))
+    return {**spent, UNTIMED: loop.per_step(loop.untimed_work)}
 
 
 def _line_at_fault(straggler: Straggler, in_workers: bool, least: float) -> str | None:
     """The line that takes longest beyond its time on the others, wherever it ran."""
 
-    def costs(loop: Loop) -> Counter[str]:
-        found: Counter[str] = Counter()
+    def costs(loop: Loop) -> dict[str, float]:
+        found: dict[str, float] = defaultdict(float)
         for line in line_costs(loop):
-            found.update({line.location: line.per_step * (line.in_worker == in_workers)})
+            found[line.location] += line.per_step * (line.in_worker == in_workers)
         return found
 
-    own, others = costs(straggler.loop), [costs(loop) for loop in straggler.others]
-    extra = {at: time - np.median([other[at] for other in others]) for at, time in own.items()}
-    return max((at for at in extra if extra[at] >= least), key=extra.__getitem__, default=None)
+    location, time, usual = _beyond_others(straggler, costs)
+    return location if location and time - usual >= least else None
 
 
 def _is_slow_in_backward(straggler: Straggler, name: str) -> bool:
     """A layer has one name for both directions."""
 
-    def extra(stage: str) -> float:
-        own, *others = (
-            loop.mean_of(loop.cost, loop.calls.named(name) & loop.calls.in_stage(stage))
-            for loop in (straggler.loop, *straggler.others)
-        )
-        return own - float(np.median(others))
+    def costs(loop: Loop) -> dict[str, float]:
+        named, in_stage = loop.calls.named(name), loop.calls.in_stage
+        return {it: loop.mean_of(loop.cost, named & in_stage(it)) for it in ("forward", "backward")}
 
-    return "backward" not in name and extra("backward") > max(extra("forward"), 0.0)
+    stage, time, usual = _beyond_others(straggler, costs)
+    return "backward" not in name and stage == "backward" and time > usual
 
 
 def _stage_where_others_wait(straggler: Straggler) -> str:
@@ -155,7 +153,7 @@ def changing_straggler(context: Context) -> Explanation | None:
     if (extra_time := more_when_slow(work)) < MOSTLY * delay:
         return None
 
-    excess = find_excess(loop, is_slow, is_usual, with_waits=True)
+    excess = find_excess(loop, is_slow, is_usual)
     # A shared machine can make the same operators take twice as long in one step as in the next.
     is_in_model = (loop.calls.named(excess.name) & loop.calls.in_stage(*COMPUTING)).any()
     may_be_noise = is_in_model and extra_time < mean(work[is_usual])
@@ -171,7 +169,7 @@ def changing_straggler(context: Context) -> Explanation | None:
         others_wait_in="communication",
         extra_time=extra_time,
     )
-    who, change = "A different rank is late from step to step", _evening_out(loop, excess)
+    who, change = "A different rank is late from step to step", _evening_out(excess)
     if seen.is_always_the_same:
         who = f"{_rank_in_words(loop)} is late in some steps"
         change = "Doing that less often, or beside the loop, at best"
@@ -212,10 +210,9 @@ def _waits_by_step(context: Context) -> pd.DataFrame:
     return pd.DataFrame(waits).dropna()
 
 
-def _evening_out(loop: Loop, excess: Excess) -> str:
-    there: Flags = loop.calls.named(excess.name)
-    if (there & loop.calls.in_stage("gc")).any():
+def _evening_out(excess: Excess) -> str:
+    if excess.stage == "gc":
         return "Collecting in the same steps on every rank, after `gc.disable()`,"
-    if (there & (loop.loading_calls | loop.calls.in_stage("wait"))).any():
+    if excess.is_loading:
         return "Loading ahead, with more workers or a larger `prefetch_factor`,"
     return "Giving the ranks equal work in each step, as with samples of like length,"

@@ -7,10 +7,10 @@ from collections.abc import Collection
 import numpy as np
 
 from timepatch._analysis.epochs import REST_OF_ITER, SHUTDOWN, STARTING_WORKERS
+from timepatch._analysis.events import commonest_location
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.path import CriticalPath
-from timepatch._analysis.rules.excess import commonest_location
 from timepatch._analysis.rules.rule import Context, Evidence, Explanation, gain
 from timepatch._analysis.units import count, percent, seconds
 from timepatch._recording.events import NEW_PASS

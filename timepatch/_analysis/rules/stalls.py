@@ -192,7 +192,7 @@ def _describe_stalls(
     cost = f"{seconds(excess)} ({percent(seen.share)} of all the time)"
     summary = f"Every {period} steps, one stalls for {cost} {lands}."
     finding = Finding("periodic_stall", place.name, message, seen.share, place.location, vars(seen))
-    return Explanation(finding, summary, part, place.role(path))
+    return Explanation(finding, summary, part, place.role)
 
 
 def _line_that_queued(loop: Loop, excess: float) -> str | None:
