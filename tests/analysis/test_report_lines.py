@@ -259,6 +259,17 @@ def test_a_long_stall_is_not_blamed_on_the_line_that_runs_the_whole_loop():
     )
 
 
+def test_a_stall_is_not_blamed_on_a_trainers_line_that_was_followed_only_then():
+    line = {"self_time": 0.0, "total_time": lambda step: MS + stall(step)}
+    recording = with_lines(job(steps=48, calls={"validate": stall}), line)
+    assert codes(report_of(recording))["periodic_stall"].location is None
+
+
+def test_a_stall_in_the_workers_is_followed_to_their_call():
+    recording = job(steps=48, workers=1, batch_size=1, transforms={"Fetch": stall})
+    assert codes(report_of(recording))["periodic_stall"].name == "Fetch"
+
+
 def test_a_stall_in_loading_is_not_blamed_on_the_line_that_asks_for_a_batch():
     recording = job(steps=48, batch_size=1, read=lambda index: MS + stall(index))
     asking = {"line": 10, "self_time": 0.0, "total_time": lambda step: MS + stall(step)}

@@ -113,6 +113,13 @@ def test_queueing_is_judged_by_the_few_steps_in_which_it_was_read(queued, is_fou
     assert ("sudden_slowdown" in found(replace(recording, steps=steps))) == is_found
 
 
+def test_the_start_up_of_workers_does_not_pass_for_a_part_that_kept_its_pace():
+    costs = {name: turning(3 * MS, 5 * MS, 60) for name in ("loss", "optimizer", "other")}
+    layers = {"Net": turning(3 * MS, 5 * MS, 60)}
+    recording = job(steps=120, workers=1, startup=60.0, layers=layers, **costs)
+    assert "sudden_slowdown" not in found(recording)
+
+
 def test_a_slower_machine_is_reported_once_that_has_lasted():
     finding = found(whole_machine(turning(1, 1.6, 60), step=2.0))["sudden_slowdown"]
     assert finding.evidence["since_step"] == 60

@@ -7,7 +7,7 @@ import pytest
 
 from timepatch import Timings
 from timepatch._output.plots import figures
-from timepatch._output.plots.lanes import UNUSED, coarsened, window_of
+from timepatch._output.plots.lanes import UNUSED, coarsened, view_of
 
 matplotlib = pytest.importorskip("matplotlib")
 matplotlib.use("agg")
@@ -134,10 +134,10 @@ def test_other_threads_and_processes_get_lanes_of_their_own():
 
 def test_a_crowded_lane_keeps_each_stages_share():
     recording = made_up.job(steps=2, batch_size=997, read=0.003, transforms={"Flip": 0.001})
-    window = window_of(recording, 0)
-    bars = coarsened(window.lanes[0].bars, window.start, window.end, cells=1500)
-    shares = (bars["end"] - bars["start"]).groupby(bars["kind"]).sum() / window.end
-    assert len(bars) <= 1500 < len(window.lanes[0].bars)
+    view = view_of(recording, 0)
+    bars = coarsened(view.lanes[0].bars, view.start, view.end, cells=1500)
+    shares = (bars["end"] - bars["start"]).groupby(bars["kind"]).sum() / view.end
+    assert len(bars) <= 1500 < len(view.lanes[0].bars)
     assert shares[["dataset", "transform"]].tolist() == pytest.approx([0.75, 0.25], abs=0.03)
 
 

@@ -16,6 +16,7 @@ from timepatch._analysis.loading import STARVED
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.path import CriticalPath
 from timepatch._analysis.phases import Phases
+from timepatch._analysis.queueing import queued_share
 from timepatch._analysis.ranks import missing_ranks
 from timepatch._analysis.units import count, listed, percent, seconds
 from timepatch._analysis.wording import Aside, way_to_time
@@ -184,5 +185,4 @@ def _about_overhead(recording: Recording, rank: int) -> Iterator[str]:
 
 def busy_share(loop: Loop) -> float | None:
     """Of the time that the main process queued for a core, if that is enough to matter."""
-    queued = ratio(total(loop.steps["runqueue_time"]), total(loop.steps["duration"]))
-    return queued if queued >= _BUSY else None
+    return queued if (queued := queued_share(loop)) >= _BUSY else None

@@ -1,10 +1,10 @@
 """Estimate what ran in the steps that were not timed in detail, from the steps that were.
 
 Such a step has gaps: an outer call with nothing timed inside it, a fetch with no samples, or all
-of the step but its wait. The length of each gap is known. It is divided as the same stretch was
-where it took about as long. So a stall is never spread over ordinary steps, and it does not matter
-that slow steps are more often detailed. Once steps have turned slower, they hold something new, so
-those before and after do not stand for each other.
+of the step but its wait. The length of each gap is known. It is divided in the proportions of the
+same call where that was timed in detail and took about as long. So a stall is never spread over
+ordinary steps, and it does not matter that slow steps are more often detailed. Once steps have
+turned slower, they hold something new, so those before and after do not stand for each other.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.condense import step_rows
+from timepatch._analysis.thresholds import NO_TIME
 from timepatch._recording.stages import LAYER_STAGES, LOADING, RARE_STAGES
 from timepatch._tables.arrays import (
     NONE,
@@ -37,8 +38,8 @@ _ALIKE = 1.2
 # A gap this many times longer than anything like it holds something that was never seen in detail.
 # Only the usual length is then divided, and the rest is left unexplained.
 _UNLIKE = 2.0
-_SHORTEST = 1e-9  # a clock's tick; nothing shorter has a logarithm worth taking
-_CLASSES = 1024  # more than twice as many as any lengths can span, so that kinds never meet
+# Class numbers set aside for each kind. They are so many that a nearest class is never another's.
+_CLASSES = 1024
 
 
 def recorded_in_detail(recording: Recording, steps: Table) -> Flags:
@@ -53,8 +54,8 @@ def recorded_in_detail(recording: Recording, steps: Table) -> Flags:
 class Estimate:
     """Fills each of the `gaps` with a multiple of the `examples` that are of its kind and length.
 
-    Every array has a value for each row. A row is part of the row that `whole` gives, which may be
-    itself. Gaps and examples are wholes, and a gap has no other part.
+    Every array has a value for each row. An example is an outer call, and `whole` gives its row for
+    itself and for the calls inside it. A gap is an outer call with nothing recorded inside it.
     """
 
     def __init__(
@@ -226,6 +227,6 @@ def _best(examples: Flags, is_steady: Flags, kind: Integers) -> Flags:
 
 
 def _classes(kind: Integers, length: Floats) -> Integers:
-    by_length = np.log(np.maximum(length, _SHORTEST) / _SHORTEST) / np.log(_ALIKE)
+    by_length = np.log(np.maximum(length, NO_TIME) / NO_TIME) / np.log(_ALIKE)
     classes: Integers = kind * _CLASSES + by_length.astype(np.int64)
     return classes

@@ -114,6 +114,7 @@ def others_keep_pace(loop: LoopSteps, slow: Flags, usual: Flags) -> Flags:
     growth = parts[:, slow].mean(axis=1) - early
     guilty = int(np.argmax(growth))
     others = np.delete(np.arange(len(parts)), guilty)
-    others = others[early[others] >= min(_A_PART * early.sum(), early[others].max())]
+    least = min(_A_PART * mean(loop.durations[usual]), early[others].max())
+    others = others[early[others] >= least]
     keeps_pace: Flags = growth * early[guilty] <= _KEEPS_PACE * growth[guilty] * early
     return keeps_pace[others]

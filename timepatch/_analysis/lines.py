@@ -10,10 +10,9 @@ import pandas as pd
 
 from timepatch._analysis.detail import Estimate, recorded_in_detail, steps_estimate
 from timepatch._analysis.loops import UNTIMED, Loop, find_loops
-from timepatch._analysis.thresholds import MOSTLY
+from timepatch._analysis.thresholds import MOSTLY, fitting
 from timepatch._tables.arrays import (
     NONE,
-    Flags,
     Floats,
     Integers,
     Table,
@@ -28,8 +27,6 @@ from timepatch._tables.arrays import (
 from timepatch._tables.schema import LINES, PUBLIC_LINES, Recording, conform
 
 _IDENTITY = ("file", "line", "function", "inside", "in_worker")
-# Of a line's time, when our cost is taken out of it: that cost is known only to about this much.
-_LEAST_LEFT = 0.2
 _MOSTLY_CALLS = 1.5  # a line with this many times its own time in all is mainly there for its calls
 
 
@@ -177,46 +174,31 @@ class _Lines:
             counted[followed.max() + 1 :] &= not _was_cut_short(loop)
         self._detailed, self._steady = recorded_in_detail(loop.recording, loop.steps), loop.steady
         self._after_rise = loop.after_rise
-        weights = self._weights(loop, counted / max(int(counted.sum()), 1))
-        weights = weights / np.where(self.rows["in_worker"] == 1, loop.reported, 1.0)
-        shares = np.nan_to_num(self.rows["self_time"]) * weights
-        shares = _without_our_share(self.rows, shares, self._untimed_seen(loop))
-        if not self._detailed.all():
-            shares = _within(self.rows, shares, loop.per_step(loop.untimed))
+        shares = np.zeros(len(self.rows))
+        for rows in groups(numbered(self.rows["inside"], self.rows["in_worker"])).values():
+            shares[rows] = self._per_step(loop, rows, counted / max(int(counted.sum()), 1))
         self.costs = [self._cost(rows, float(shares[rows].sum())) for rows in self.rows_of]
 
     def estimate(self, lengths: Floats) -> Estimate:
         """For the steps in which no line was timed. The lines are a part of these lengths."""
         return steps_estimate(lengths, self._detailed, self._steady, self._after_rise)
 
-    def _untimed_seen(self, loop: Loop) -> float:
-        """The untimed time per step, less stalls of a kind that no detailed step had."""
-        return loop.per_step(self.estimate(loop.untimed).values(loop.untimed * self._detailed))
-
-    def _weights(self, loop: Loop, of_steps: Floats) -> Floats:
-        """For each row. Lines are scaled as the timed call is in which they ran."""
-        calls = loop.calls
-        weights: Floats = of_steps[self.step]
-        if self._detailed.all():
-            return weights
-        inside, in_worker = self.rows.codes("inside"), self.rows["in_worker"] == 1
-        for rows in groups(numbered(inside, in_worker)).values():
-            where = calls.in_worker if in_worker[rows[0]] else calls.in_loop
-            if inside[rows[0]] != NONE:
-                where = where & calls.named(self.rows.labels("inside")[inside[rows[0]]])
-                lengths = loop.of_calls(calls.table["self_time"], where)
-            else:
-                fetching = loop.of_batches(loop.batches["fetch_time"])
-                lengths = fetching if in_worker[rows[0]] else loop.untimed
-            weights[rows] = (self.estimate(lengths).weights(of_steps) * self._detailed)[
-                self.step[rows]
-            ]
-            # A few steps' lines must not come to more than their call, which all steps measure.
-            whole = total(lengths * of_steps)
-            estimate = total(self.rows["self_time"][rows] * weights[rows])
-            if inside[rows[0]] != NONE and estimate > whole:
-                weights[rows] *= whole / estimate
-        return weights
+    def _per_step(self, loop: Loop, rows: Integers, of_steps: Floats) -> Floats:
+        """For each of these rows, which are all the lines of one timed call, or of none."""
+        lines = self.rows.take(rows)
+        inside, in_worker = lines.text("inside", 0), bool(lines["in_worker"][0] == 1)
+        lengths = _time_around_lines(loop, inside, in_worker)
+        estimate = self.estimate(lengths)
+        weights = (estimate.weights(of_steps) * self._detailed)[self.step[rows]]
+        times = np.nan_to_num(lines["self_time"]) * weights / (loop.reported if in_worker else 1)
+        if inside is None and not in_worker:
+            # What they have beyond the untimed time is our cost round the calls that they make.
+            seen = loop.per_step(estimate.values(lengths * self._detailed))
+            calling = lines["total_time"] > _MOSTLY_CALLS * lines["self_time"]
+            times[calling] *= fitting(total(times[calling]), seen - total(times[~calling]))
+        if not self._detailed.all():  # all steps measure the whole, and only a few its lines
+            times *= fitting(total(times), total(lengths * of_steps))
+        return times
 
     def _cost(self, rows: Integers, per_step: float) -> LineCost:
         row, read = rows[0], rows[~np.isnan(self.rows["memory"][rows])]
@@ -246,27 +228,13 @@ def _line_at(rows: Table, row: int) -> LineCost:
     )
 
 
-def _in_loop(rows: Table) -> Flags:
-    found: Flags = np.isnan(rows["inside"]) & (rows["in_worker"] != 1)
-    return found
-
-
-def _within(rows: Table, shares: Floats, untimed: float) -> Floats:
-    """An estimate from a few steps must not exceed the untimed time, which every step measures."""
-    in_loop = _in_loop(rows)
-    estimate = shares[in_loop].sum()
-    return np.where(in_loop, shares * untimed / estimate, shares) if estimate > untimed else shares
-
-
-def _without_our_share(rows: Table, shares: Floats, untimed: float) -> Floats:
-    """What the loop's lines have beyond the untimed time is our cost round their timed calls."""
-    in_loop = _in_loop(rows)
-    excess = shares[in_loop].sum() - untimed
-    makes_calls = in_loop & (rows["total_time"] > _MOSTLY_CALLS * rows["self_time"])
-    around_calls = shares[makes_calls].sum()
-    if not (excess > 0 and around_calls > 0):
-        return shares
-    return np.where(makes_calls, shares * max(1 - excess / around_calls, _LEAST_LEFT), shares)
+def _time_around_lines(loop: Loop, inside: str | None, in_worker: bool) -> Floats:
+    """For each step, the time that the lines divide: their call's own, or what no call has."""
+    if inside is None:
+        fetching = loop.of_batches(loop.batches["fetch_time"]) / loop.reported
+        return fetching if in_worker else loop.untimed
+    where = loop.calls.in_worker if in_worker else ~loop.calls.in_worker
+    return loop.of_calls(loop.self_time, where & loop.calls.named(inside))
 
 
 def _was_cut_short(loop: Loop) -> bool:

@@ -44,10 +44,10 @@ def without_overhead(loop: RecordedLoop, device: DeviceWork | None) -> Corrected
 
 
 def _corrected(loop: RecordedLoop, device: DeviceWork | None) -> Corrected:
-    steps = _with_cpu_times(loop.steps, "duration")
+    steps = with_cpu_times(loop.steps, "duration")
     if device:
         steps = steps.replace(duration=steps["duration"] + steps["unfinished"])
-    batches = _with_cpu_times(loop.batches, "fetch_time")
+    batches = with_cpu_times(loop.batches, "fetch_time")
     calls = _generation_without(loop, without_waits_for_threads(Calls(loop.calls)))
     moving = moving_time(loop.recording, loop.rank, loop.loader) if loop.workers else None
     awaited = as_awaited(batches, loop.lead)
@@ -207,7 +207,7 @@ def _fetches_less_cpu(batches: Table, overhead: Floats) -> Table:
     return less.replace(runqueue_time=np.maximum(less["runqueue_time"], still_inside))
 
 
-def _with_cpu_times(table: Table, length: str) -> Table:
+def with_cpu_times(table: Table, length: str) -> Table:
     """CPU time costs too much to read at every quick step. Give the rest the sample's share."""
     filled = {}
     for name in CPU_COLUMNS:

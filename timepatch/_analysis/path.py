@@ -21,7 +21,7 @@ from timepatch._analysis.epochs import Epochs
 from timepatch._analysis.exchanges import exchange_costs
 from timepatch._analysis.loading import STARVED, Loading
 from timepatch._analysis.loops import UNTIMED, Loop
-from timepatch._analysis.thresholds import MOSTLY
+from timepatch._analysis.thresholds import MOSTLY, fitting
 from timepatch._analysis.units import count
 from timepatch._analysis.waits import CAUSES
 from timepatch._tables.arrays import Flags, Floats, ratio, total
@@ -59,7 +59,7 @@ class Part:
 
     def at_most(self, seconds: float) -> Part:
         """The same nodes, each cut in proportion if they add up to more."""
-        factor = _fitting(self.time, seconds)
+        factor = fitting(self.time, seconds)
         return Part({name: time * factor for name, time in self.times.items()})
 
 
@@ -177,17 +177,17 @@ class CriticalPath:
         exposed = np.fmin(calls.table["exposed"], loop.self_time) * weights
         in_waits = calls.with_children(self.wait_calls)
         waiting = exposed * in_waits
-        waiting *= _fitting(total(waiting), self.loading.exposed_wait)
+        waiting *= fitting(total(waiting), self.loading.exposed_wait)
         left -= total(waiting)
         own_code = exposed * ~in_waits
         own_lines = loop.per_step(np.minimum(loop.steps["exposed"], loop.untimed))
-        factor = _fitting(total(own_code) + own_lines, left)
+        factor = fitting(total(own_code) + own_lines, left)
         left -= factor * (total(own_code) + own_lines)
 
         measured = sorted(device.idling(loop.steady_numbers), key=lambda one: -one.time)
         for cause in sorted({one.cause for one in measured}):
             places = [one for one in measured if one.cause is cause]
-            share = _fitting(time := sum(one.time for one in places), left)
+            share = fitting(time := sum(one.time for one in places), left)
             self.idling[cause] = [replace(one, time=one.time * share) for one in places]
             self.elsewhere[IDLE[cause]] = time * share
             left -= time * share
@@ -200,7 +200,7 @@ class CriticalPath:
         own = np.isnan(self.loop.calls.device_self) & ~(self.wait_calls & bool(self.loop.workers))
         names = [name for name in self.elsewhere if name != UNTIMED_ON_DEVICE]
         whole = total(self.of_calls[own]) + sum(self.elsewhere[name] for name in names)
-        share = _fitting(whole, time)
+        share = fitting(whole, time)
         self.of_calls[own] *= 1 - share
         self.on_host[own & self.loop.calls.in_loop] *= 1 - share
         self.elsewhere |= {name: self.elsewhere[name] * (1 - share) for name in names}
@@ -214,17 +214,12 @@ class CriticalPath:
             for cause, times in vars(loop.waits).items()
             if cause == "starved" or cause in CAUSES
         }
-        factor = _fitting(sum(causes.values()), waited)
+        factor = fitting(sum(causes.values()), waited)
         causes = {name: time * factor for name, time in causes.items()}
-        self.of_calls[self.wait_calls] *= 1 - _fitting(waited, sum(causes.values()))
+        self.of_calls[self.wait_calls] *= 1 - fitting(waited, sum(causes.values()))
         in_calls, starved = self.on_host * self.worker_calls, causes[self.workers_name]
         if whole := max(self.loading.fetch_time, total(in_calls)):
             self.of_calls += in_calls * starved / whole
             causes[self.workers_name] *= 1 - total(in_calls) / whole
         self.elsewhere |= causes
         self.wait_causes = list(causes)
-
-
-def _fitting(time: float, room: float) -> float:
-    """The factor, at most 1, by which a time fits into this room."""
-    return max(room, 0.0) / time if time > max(room, 0.0) else 1.0

@@ -12,7 +12,8 @@ import numpy as np
 
 from timepatch._analysis.loading import Loading
 from timepatch._analysis.loops import Loop
-from timepatch._tables.arrays import Floats, Table, mean, positions, ratio, total
+from timepatch._analysis.overhead import with_cpu_times
+from timepatch._tables.arrays import Floats, Table, mean, positions, ratio
 
 
 class Unqueued(NamedTuple):
@@ -25,9 +26,7 @@ class Unqueued(NamedTuple):
 
 def queued_share(loop: Loop) -> float:
     """Of the loop's time. NaN where it was not measured."""
-    steps = loop.all_steps
-    queued = steps["runqueue_time"]
-    return ratio(total(queued), total(steps["duration"][~np.isnan(queued)]))
+    return ratio(mean(loop.steps["runqueue_time"]), mean(loop.steps["duration"]))
 
 
 def unqueued(loop: Loop) -> Unqueued:
@@ -46,12 +45,6 @@ def unqueued(loop: Loop) -> Unqueued:
 
 def _alone(table: Table, length: str, less: Floats | float = 0.0) -> tuple[Floats, Floats]:
     """Each row's length without queueing, and how much of that is on a core."""
-
-    def everywhere(column: str) -> Floats:
-        """CPU time is read only in some quick steps."""
-        values = table[column]
-        share = ratio(total(values), total(table[length][~np.isnan(values)]))
-        return np.nan_to_num(np.where(np.isnan(values), share * table[length], values))
-
-    on_core = everywhere("cpu_time")
-    return np.maximum(table[length] - less - everywhere("runqueue_time"), on_core), on_core
+    table = with_cpu_times(table, length)
+    on_core, queued = np.nan_to_num(table["cpu_time"]), np.nan_to_num(table["runqueue_time"])
+    return np.maximum(table[length] - less - queued, on_core), on_core

@@ -10,7 +10,6 @@ import numpy as np
 
 from timepatch._analysis.loading import Loading
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.noise import error_of_mean
 from timepatch._analysis.predict.replay import Replay, Setup, Workload
 from timepatch._analysis.predict.workload import Costs, Scenario
 from timepatch._analysis.waits import startup_in
@@ -30,19 +29,12 @@ _ROUNDS_TO_SETTLE = 20  # of batches, after which the queue no longer shows how 
 class Predictor:
     """Predicts one loop's step time after a change.
 
-    A recording can't settle how many cores the job really had, whether work with no CPU time
-    was computing, or how much our timers cost beyond what they counted. The arguments vary those
-    guesses, to give a range.
+    A recording can't settle how many cores the job really had, or whether work with no CPU time
+    was computing. The arguments vary those guesses, to give a range.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        crowding: float = 1.0,
-        computing: float = 1.0,
-        uncounted: float = 0.0,
-    ) -> None:
-        self.loop, self._crowding, self._uncounted = loop, crowding, uncounted
+    def __init__(self, loop: Loop, crowding: float = 1.0, computing: float = 1.0) -> None:
+        self.loop, self._crowding = loop, crowding
         self._costs, self.most_workers = Costs(loop, computing), Loading(loop).most_workers
         self._steady = np.flatnonzero(self._costs.steady)
 
@@ -55,12 +47,6 @@ class Predictor:
     def misfit(self) -> float:
         """By what share the replay of the recording itself missed, before it was corrected."""
         return abs(self._fit[1] - 1)
-
-    @property
-    def noise(self) -> float:
-        """The standard error of the steps that are replayed, as a share. NaN if too few."""
-        times = self.loop.durations[self._costs.steady_steps]
-        return ratio(error_of_mean(times, self.loop.workers), mean(times))
 
     @property
     def shares_cores(self) -> bool:
@@ -84,8 +70,7 @@ class Predictor:
             length -= length % setup.workers  # or cutting the epoch would add a short last round
         epochs = max(round(min(len(steady), _MOST_BATCHES) / length), 1)
         played = _to_play(steady, epochs * length, setup.workers).reshape(epochs, length)
-        workload = self._costs.without_our_cost(self._costs.workload(change), self._uncounted)
-        workload = _like(workload, played.ravel(), steady)
+        workload = _like(self._costs.workload(change), played.ravel(), steady)
         replay = Replay(workload, setup)
         if self.loop.device and not setup.workers:
             # The device idles while an epoch's first batch loads, which is start-up too.

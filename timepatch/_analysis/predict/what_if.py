@@ -12,15 +12,16 @@ import numpy as np
 
 from timepatch._analysis import units
 from timepatch._analysis.hazards import after_repair, repair_for_workers
+from timepatch._analysis.loading import Loading
 from timepatch._analysis.loops import UNTIMED, Loop, find_loops
 from timepatch._analysis.names import ShownNames
-from timepatch._analysis.predict.own_cost import MOST_UNCOUNTED
 from timepatch._analysis.predict.predictor import Predictor
 from timepatch._analysis.predict.workload import Scenario
 from timepatch._analysis.ranks import slowest_rank
 from timepatch._analysis.thresholds import NO_TIME
 from timepatch._arguments import whole_number
 from timepatch._recording.stages import RECOMPUTED, STAGES
+from timepatch._tables.arrays import median, ratio
 from timepatch._tables.schema import Recording
 
 # Beyond these, a question is a slip: no machine runs so many processes or holds so many batches,
@@ -104,7 +105,7 @@ def predict(
     )
     step_time = predictor.step_time(change)
     slow = Predictor(loop, crowding=_MORE_CROWDED)
-    quick = Predictor(loop, crowding=_LESS_CROWDED, computing=0.0, uncounted=MOST_UNCOUNTED)
+    quick = Predictor(loop, crowding=_LESS_CROWDED, computing=0.0)
     pace = _pace_after(predictor, change, step_time)
     answers = [
         step_time,
@@ -112,10 +113,12 @@ def predict(
             predictor.with_computing(change, host=max(pace, 1) * _DRIFT, loading=_DRIFT)
         ),
         quick.step_time(
-            predictor.with_computing(change, host=min(pace, 1) / _DRIFT, loading=1 / _DRIFT)
+            predictor.with_computing(
+                _with_less_of_ours(loop, change), host=min(pace, 1) / _DRIFT, loading=1 / _DRIFT
+            )
         ),
     ]
-    noise = float(np.nan_to_num(predictor.noise, nan=_UNKNOWN_NOISE))
+    noise = float(np.nan_to_num(ratio(loop.step_error, loop.step_time), nan=_UNKNOWN_NOISE))
     doubt = 1 + _LEAST_DOUBT + math.hypot(_STANDARD_ERRORS * noise, predictor.misfit)
     return Prediction(
         step_time=step_time,
@@ -125,6 +128,18 @@ def predict(
         repair=repair_for_workers(loop.settings, loop.workers, workers),
         _most_workers=int(most) if (num_workers or 0) > (most := predictor.most_workers) else None,
     )
+
+
+def _with_less_of_ours(loop: Loop, change: Scenario) -> Scenario:
+    """What we clock of our own work is a lower bound, and the times may hold as much again."""
+
+    def left(work: float, ours: float) -> float:
+        return work / (work + ours) if work > 0 and ours > 0 else 1.0
+
+    loading = Loading(loop)
+    host = left(loop.per_step(loop.own_work), median(loop.steps["overhead"][loop.steady]))
+    fetch = left(loading.fetch_time, loading.fetch_overhead)
+    return replace(change, host=change.host * host, loading=change.loading * fetch)
 
 
 def _pace_after(predictor: Predictor, change: Scenario, step_time: float) -> float:

@@ -9,9 +9,8 @@ import numpy as np
 
 from timepatch._analysis.loading import Loading
 from timepatch._analysis.loops import Loop
-from timepatch._analysis.predict.own_cost import OwnCost, undisturbed
 from timepatch._analysis.predict.replay import CoreUse, Workload
-from timepatch._tables.arrays import Flags, Floats, Integers, mean, ratio, total
+from timepatch._tables.arrays import Flags, Floats, mean, ratio, total
 
 # A loop recorded without workers has moved no batches, so typical costs stand in for that.
 _TRANSFER_PER_BATCH, _TRANSFER_PER_TENSOR = 0.2e-3, 0.3e-3
@@ -54,9 +53,8 @@ class Costs:
         self._used = used[np.argsort(loop.batches["wait_start"][used], kind="stable")]
         steps = loop.step_of_batch[self._used] if self.has_batches else np.arange(len(loop.steps))
         self._step, self._sharing = steps, np.bincount(steps)[steps]
-        alone = self.column("fetch_time") - np.nan_to_num(self.column("runqueue_time"))
-        self.steady = undisturbed(loop.steady[steps], self.column("overhead"), alone)
-        self.per_step = np.count_nonzero(loop.steady[steps]) / loop.steady_steps  # batches
+        self.steady = loop.steady[steps]
+        self.per_step = np.count_nonzero(self.steady) / loop.steady_steps  # batches
         # What a wait held beside loading and moving the batch. No worker would take that over.
         self._serial = self._of_used(loop.waits.in_main + loop.waits.unexplained)
         self.fetch_times = self.column("fetch_time")
@@ -68,10 +66,6 @@ class Costs:
                 in_fetch = np.maximum(blocked - self._serial, 0.0)
                 self.fetch_times = np.maximum(self.fetch_times - in_fetch, 0.0)
             self._serial = np.maximum(self._serial - blocked, 0.0)
-
-    @property
-    def steady_steps(self) -> Integers:
-        return np.unique(self._step[self.steady])
 
     def column(self, name: str) -> Floats:
         return self._of_used(self._loop.batches[name])
@@ -111,20 +105,9 @@ class Costs:
         loop, load = self._loop, self.workload(Scenario())
         if loop.accelerators or not loop.workers:
             return load, self.per_batch(loop.durations)
-        host = load.host + self.per_batch(self._own_cost.taken_off) * self._host_alone
+        host = load.host + self.per_batch(np.nan_to_num(loop.steps["overhead"])) * self._host_alone
         fetch = load.fetch + np.nan_to_num(self.column("overhead"))
         return replace(load, host=host, fetch=fetch), self.per_batch(loop.measured_durations)
-
-    def without_our_cost(self, load: Workload, uncounted: float) -> Workload:
-        """Take off the part of our timers' cost that the loop's figures still hold."""
-        if self._loop.accelerators:  # the device may have hidden it
-            return load
-        host, fetch = self._own_cost.left_of_work(uncounted)
-        return replace(load, host=load.host * host, fetch=load.fetch * fetch)
-
-    @cached_property
-    def _own_cost(self) -> OwnCost:
-        return OwnCost(self._loop)
 
     def _with_device_changed(
         self, load: Workload, host: Floats, change: Scenario

@@ -19,7 +19,7 @@ from timepatch._recording.events import STALL
 from timepatch._recording.stages import STAGES
 from timepatch._tables.arrays import NONE, Flags, Floats, inherited, mean, ratio, sums, total
 
-NEARLY_ALL = 0.9  # of the extra time, or of a step
+NEARLY_ALL = 0.9  # of the extra time
 _HARDLY_RUNS = 0.1  # a line that usually takes under this share runs only for the slow steps
 
 
@@ -157,8 +157,9 @@ class _Contrast:
         callers = {
             line: _without_startup(times, startup)
             for line, times in line_times(loop, inclusive=True).items()
-            if mean(times[usual]) < NEARLY_ALL * step  # `trainer.fit()` calls everything
         }
+        if len(callers) == 1:  # as with `trainer.fit()`, which calls everything and so is no clue
+            callers = {}
         around = {line: mean(callers[line][self._slow]) for line in self._grown(callers)}
         scheduled = [
             line

@@ -21,6 +21,7 @@ from timepatch._analysis.lines import line_costs
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.rules.memory_facts import death, limit_of, memory_name
 from timepatch._analysis.rules.rule import Context, Evidence, Explanation, Role
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import seconds, size
 from timepatch._analysis.wording import quoted_at
 from timepatch._recording.memory import KEPT
@@ -39,7 +40,6 @@ _EXPLAINS = 0.5  # of the growth
 _NEARLY_ALL = 0.75  # of the growth
 _A_PART = 0.1  # of the growth, in new items; compiled objects, such as images, hide their size
 _MANY_OBJECTS = 300  # in a step; our own notes are far fewer
-_PYPLOT = "Gcf.figs"  # where it keeps its open figures
 _SOON = 24 * 3600  # seconds; a job may well be meant to run so long
 
 
@@ -149,6 +149,11 @@ def _can_hold(variable: Noted, per_step: float) -> bool:
 
 def _allocating_line(loop: Loop, growth: _Growth) -> str | None:
     """The one line that keeps about as much as a step gains."""
+    # What grows only in some steps fills the memory that a step has freed, and the next step's
+    # lines then seem to take it.
+    items = growth.holder and growth.holder.facts.get("items_per_step")
+    if growth.in_holes or (items and items < MOSTLY):
+        return None
     found = [
         line.location
         for line in line_costs(loop)
@@ -164,8 +169,6 @@ def _describe(loop: Loop, growth: _Growth) -> Explanation:
     holder, died = growth.holder, death(loop.recording, loop.rank)
     died = died if died and died.evidence["on_device"] == growth.on_device else None
     left = limit and max(limit - growth.last_level - growth.headroom, 0) / growth.per_step
-    # Figures fill what a step has freed, so that the next step's lines seem to take the memory.
-    in_figures = holder is not None and holder.facts["name"].endswith(_PYPLOT)
     seen = Evidence(
         growth_per_step=round(growth.per_step),
         on_device=growth.on_device,
@@ -175,7 +178,7 @@ def _describe(loop: Loop, growth: _Growth) -> Explanation:
         if left is None or died or growth.in_garbage
         else int(growth.last_step + left) + 1,
         **_about_holder(holder, growth.per_step),
-        allocated_at=None if growth.in_holes or in_figures else _allocating_line(loop, growth),
+        allocated_at=_allocating_line(loop, growth),
         fragmentation=growth.in_holes,
         garbage=growth.in_garbage,
     )
@@ -226,8 +229,6 @@ def _where(seen: Evidence) -> str:
             f"{'arrays' if seen.item_type == 'ndarray' else 'tensors'} of "
             f"{size(seen.held_per_step)} alive"
         )
-    if seen.kept_in.endswith(_PYPLOT):
-        return ": pyplot keeps every figure that is not closed"
     kind = f" ({seen.item_type})" if seen.item_type else ""
     items = f", in ever more items{kind}" if seen.items_per_step else ""
     is_part = seen.held_per_step < _EXPLAINS * seen.growth_per_step
@@ -244,8 +245,8 @@ def _advice(seen: Evidence) -> str:
         return "If those are garbage, calling gc.collect() now and then will free them."
     if seen.views_per_step is not None:
         return f"Keep a `.{'copy' if seen.item_type == 'ndarray' else 'clone'}()` of each instead."
-    if (seen.kept_in or "").endswith(_PYPLOT):
-        return "Call plt.close(fig) when each is done."
+    if (seen.kept_in or "").endswith("Gcf.figs"):
+        return "pyplot keeps every figure that is not closed: call plt.close(fig) on each."
     if seen.holder_type == "lru_cache":
         return "Unless that cache will fit, give it a smaller `maxsize`."
     return "Unless that is a cache which will fit, keep less from each step."

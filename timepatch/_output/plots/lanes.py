@@ -1,4 +1,4 @@
-"""Choose what the timeline shows: a window of steps, and a lane for each process in it."""
+"""Choose what the timeline shows: some steps, and a lane for each process in them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from timepatch._tables.schema import Recording
 LOADING, UNUSED, START_STOP = "loading a batch", "batch never used", "start-up, shutdown"
 
 _WHOLE_RUN_STEPS = 40
-_WINDOW_STEPS = 24
+_LAST_STEPS = 24
 _MOST_OTHER_LANES = 8
 
 
@@ -41,7 +41,7 @@ class TimelineView:
     lanes: list[Lane]
 
 
-def window_of(recording: Recording, rank: int) -> TimelineView | None:
+def view_of(recording: Recording, rank: int) -> TimelineView | None:
     """The whole of a short run. Of a long one, the end, where the unused batches are."""
     calls, batches, all_steps, epochs = (
         table[table["rank"] == rank]
@@ -80,7 +80,7 @@ def _steps_to_show(steps: pd.DataFrame) -> pd.DataFrame:
         return steps
     totals = steps.groupby("loader", observed=True, dropna=False)["duration"].transform("sum")
     last = int(np.flatnonzero(totals == totals.max())[-1])
-    return steps.iloc[max(last + 1 - _WINDOW_STEPS, 0) : last + 1]
+    return steps.iloc[max(last + 1 - _LAST_STEPS, 0) : last + 1]
 
 
 def _lanes(
@@ -142,13 +142,13 @@ def _start_and_stop(epochs: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _bars(table: pd.DataFrame, start: str, duration: str, kind: str) -> pd.DataFrame:
-    """Rows that were not measured get missing ends, which no window contains."""
+    """Rows that were not measured get missing ends, which no view contains."""
     ends = {"start": table[start], "end": table[start] + table[duration]}
     return pd.DataFrame(ends).assign(kind=pd.Series(kind, table.index, object), batch=np.nan)
 
 
 def coarsened(bars: pd.DataFrame, start: float, end: float, cells: int) -> pd.DataFrame:
-    """At most `cells` bars: each cell of the window takes the kind that covers its middle."""
+    """At most `cells` bars: each cell of the view takes the kind that covers its middle."""
     if len(bars) <= cells:
         return bars
     edges = np.linspace(start, end, cells + 1)

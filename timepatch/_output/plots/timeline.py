@@ -19,7 +19,7 @@ from timepatch._output.plots.lanes import (
     UNUSED,
     TimelineView,
     coarsened,
-    window_of,
+    view_of,
 )
 from timepatch._tables.schema import Recording
 
@@ -35,23 +35,23 @@ _READY = "ready, until taken"
 
 def draw_timeline(axes: Axes, recording: Recording, ranks: Sequence[int]) -> float:
     """Returns the height in inches that the picture needs."""
-    windows = [window for rank in ranks if (window := window_of(recording, rank)) is not None]
-    if not windows:
+    views = [view for rank in ranks if (view := view_of(recording, rank)) is not None]
+    if not views:
         say(axes, "Nothing was recorded")
         return 1.0
-    side_by_side = len(windows) > 1
-    longest = max(window.end - window.start for window in windows) or 1e-6
-    factor, unit = unit_for(longest if side_by_side else windows[0].end)
-    lanes = sum(len(window.lanes) for window in windows)
+    side_by_side = len(views) > 1
+    longest = max(view.end - view.start for view in views) or 1e-6
+    factor, unit = unit_for(longest if side_by_side else views[0].end)
+    lanes = sum(len(view.lanes) for view in views)
     cells = min(_MOST_CELLS, max(_BAR_BUDGET // lanes, _LEAST_CELLS))
     painter = _Painter(axes, factor, longest, cells)
     names: list[str] = []
-    for window in windows:
-        painter.paint(window, top=len(names), origin=window.start if side_by_side else 0.0)
-        prefix = f"rank {window.rank} " if recording.environment["world_size"] > 1 else ""
-        names += [prefix + label(lane.name, 30) for lane in window.lanes]
+    for view in views:
+        painter.paint(view, top=len(names), origin=view.start if side_by_side else 0.0)
+        prefix = f"rank {view.rank} " if recording.environment["world_size"] > 1 else ""
+        names += [prefix + label(lane.name, 30) for lane in view.lanes]
 
-    left = 0.0 if side_by_side else windows[0].start
+    left = 0.0 if side_by_side else views[0].start
     axes.set_xlim(left * factor, (left + longest * 1.005) * factor)
     axes.set_ylim(lanes - 0.5, -0.6)
     axes.set_yticks(range(lanes), names, **LITERAL)
@@ -61,17 +61,17 @@ def draw_timeline(axes: Axes, recording: Recording, ranks: Sequence[int]) -> flo
     clock = "on each rank's own clock" if side_by_side else "since timing began"
     axes.set_xlabel(f"{unit} {clock}")
     legend = painter.legend()
-    finish(axes, _title(windows, recording), legend)
+    finish(axes, _title(views, recording), legend)
     return max(1.0 + 0.42 * lanes, 0.8 + 0.21 * len(legend))
 
 
-def _title(windows: Sequence[TimelineView], recording: Recording) -> str:
-    first, title = windows[0], "Timeline"
+def _title(views: Sequence[TimelineView], recording: Recording) -> str:
+    first, title = views[0], "Timeline"
     if len(first.steps) < first.steps_in_run:
         numbers = first.steps["step"]
         title += f" of steps {numbers.min():,} to {numbers.max():,} ({first.steps_in_run:,} in all)"
     ranks = len(recording.environment.get("ranks", ()))
-    return f"{title}, {len(windows)} of {ranks} ranks" if len(windows) < ranks else title
+    return f"{title}, {len(views)} of {ranks} ranks" if len(views) < ranks else title
 
 
 class _Painter:
@@ -83,16 +83,16 @@ class _Painter:
         self._kinds: set[str] = set()
         self._has_lines = False
 
-    def paint(self, window: TimelineView, top: int, origin: float) -> None:
+    def paint(self, view: TimelineView, top: int, origin: float) -> None:
         self._origin = origin
-        batches = sum(len(lane.bars) for lane in window.lanes if "taken" in lane.bars)
-        for row, lane in enumerate(window.lanes, start=top):
-            bars = coarsened(lane.bars, window.start, window.end, self._cells)
-            bars = bars.assign(end=bars["end"].clip(upper=window.end))
-            self._bars(bars.assign(start=bars["start"].clip(lower=window.start)), row)
+        batches = sum(len(lane.bars) for lane in view.lanes if "taken" in lane.bars)
+        for row, lane in enumerate(view.lanes, start=top):
+            bars = coarsened(lane.bars, view.start, view.end, self._cells)
+            bars = bars.assign(end=bars["end"].clip(upper=view.end))
+            self._bars(bars.assign(start=bars["start"].clip(lower=view.start)), row)
             if "taken" in bars and batches <= _MOST_LINES:
-                self._lines(bars[bars["taken"] <= window.end], row, top)
-        starts = self._x(window.steps["start"])
+                self._lines(bars[bars["taken"] <= view.end], row, top)
+        starts = self._x(view.steps["start"])
         self._axes.vlines(starts, top - _HALF_HEIGHT - 0.14, top - _HALF_HEIGHT, GREY, linewidth=1)
 
     def legend(self) -> dict[str, Artist]:
