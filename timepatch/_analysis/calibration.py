@@ -12,13 +12,13 @@ import numpy as np
 
 from timepatch._analysis.calls import Calls
 from timepatch._analysis.detail import recorded_in_detail
+from timepatch._analysis.noise import error_of_median
 from timepatch._analysis.recorded import RecordedLoop
 from timepatch._tables.arrays import Flags, Floats, median, sums
 
 _NEIGHBOURS = np.arange(-3, 3)  # places among the undisturbed steps, from the next one
 _LEAST_PAIRS = 5
 _LEAST, _MOST = 0.5, 3.0  # times our own figure; a step that took more was slow for another reason
-_ERROR_OF_MEDIAN = 1.86  # times the median deviation, over the root of their number
 
 
 def calibrated(loop: RecordedLoop) -> RecordedLoop:
@@ -72,9 +72,6 @@ def _factors(times: Floats, claimed: Floats, detailed: Flags) -> Floats:
     usual = np.median((times - claimed)[near], axis=1)
     seen = (times[chosen] - usual) / claimed[chosen]
     seen = seen[abs(seen - 1) < 2 * _MOST]
-    if len(seen) >= _LEAST_PAIRS:
-        middle = median(seen)
-        error = _ERROR_OF_MEDIAN * median(abs(seen - middle)) / np.sqrt(len(seen))
-        if abs(middle - 1) > 2 * error:
-            factors[detailed] = np.clip(middle, _LEAST, _MOST)
+    if len(seen) >= _LEAST_PAIRS and abs(median(seen) - 1) > 2 * error_of_median(seen):
+        factors[detailed] = np.clip(median(seen), _LEAST, _MOST)
     return factors

@@ -134,3 +134,11 @@ def levels_of(parent: Integers) -> list[Integers]:
         depth[climbing] += depth[above[climbing]]
         above[climbing] = above[above[climbing]]
     return list(groups(depth.astype(np.min_scalar_type(depth.max(initial=0)))).values())
+
+
+def with_inner(values: Floats, parent: Integers) -> Floats:
+    """Each row's value, and those of all the rows below it."""
+    totals = values.copy()
+    for rows in reversed(levels_of(parent)[1:]):
+        np.add.at(totals, parent[rows], totals[rows])
+    return totals

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from timepatch._analysis.calls import levels_of
+from timepatch._analysis.calls import levels_of, with_inner
 from timepatch._tables.arrays import (
     NONE,
     Flags,
@@ -227,11 +227,7 @@ def _order(values: Floats) -> Integers:
 
 def _take_out_overhead(calls: _Columns) -> None:
     own = np.clip(np.nan_to_num(calls["overhead"]), 0.0, np.nan_to_num(calls["self_time"]))
-    inside = own.copy()
-    if own.any():
-        parent = positions(calls["id"], calls["parent"])
-        for level in reversed(levels_of(parent)[1:]):
-            np.add.at(inside, parent[level], inside[level])
+    inside = with_inner(own, positions(calls["id"], calls["parent"]))
     calls["overhead"], calls["overhead_inside"] = own, inside
     calls["self_time"] = calls["self_time"] - own
     calls["duration"] = np.maximum(calls["duration"] - inside, 0.0)

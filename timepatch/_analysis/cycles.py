@@ -29,9 +29,8 @@ def without_rhythm(path: CriticalPath, times: Floats) -> tuple[Floats, Integers]
         return times, phase
 
     inside = calls.with_children(generating)
-    times = times - loop.of_calls(
-        loop.self_time, inside, on_host=True
-    )  # an episode's length varies
+    in_generating = loop.of_calls(loop.self_time, inside, on_host=True)
+    times = times - in_generating  # an episode's length varies
     rare = calls.in_stage(*RARE_STAGES) & calls.in_loop & ~inside
     regular = times - loop.of_calls(loop.self_time, rare, on_host=True)
     for_update = calls.named(GRADIENTS) | calls.named(SHARDED_GRADIENTS)  # as after `no_sync`
@@ -43,4 +42,4 @@ def without_rhythm(path: CriticalPath, times: Floats) -> tuple[Floats, Integers]
         is_by_design = generates[steps[0]] or abs(computed) >= MOSTLY * abs(extra)
         times = times - (phase == number) * (extra if is_by_design else computed)
     # Noise is judged against the length of a step, which must not shrink to its update alone.
-    return times + median(loop.of_calls(loop.self_time, inside, on_host=True)[steady]), phase
+    return times + median(in_generating[steady]), phase

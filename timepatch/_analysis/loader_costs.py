@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.calls import Calls
+from timepatch._analysis.calls import Calls, with_inner
 from timepatch._analysis.events import events_of
 from timepatch._recording.loader_events import RECEIVING, SENDING, THREADED_STAGE
 from timepatch._tables.arrays import NONE, Flags, total
@@ -31,9 +31,7 @@ def in_stream_threads(calls: Calls) -> Flags:
     if not waiting.any():
         return waiting
     roots = (calls.parent == NONE) & calls.in_stage("dataset", "transform")
-    above = waiting.copy()
-    for rows in reversed(calls.levels[1:]):
-        above[calls.parent[rows[above[rows]]]] = True
+    above = with_inner(waiting.astype(np.float64), calls.parent) > 0
     # A dataset's last call, which finds the stream at its end, may not reach that stage.
     is_consumer = np.isin(calls.name, calls.name[above])
     return calls.with_children(roots & ~is_consumer)

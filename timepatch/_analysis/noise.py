@@ -11,6 +11,7 @@ _BLOCKS = 8
 _FEWEST_BLOCKS = 3  # the spread of two says almost nothing
 # A change is real beyond this many standard errors: many rows are compared, and errors are rough.
 _ERRORS = 4
+_ERROR_OF_MEDIAN = 0.93  # times the range between the quartiles, over the root of their number
 
 
 def blocks(steps: int, workers: int = 0) -> Integers:
@@ -32,6 +33,11 @@ def standard_error(block_means: Floats) -> Floats:
 def error_of_mean(values: Floats, workers: int = 0) -> float:
     block = blocks(len(values), workers)
     return float(standard_error(np.bincount(block, values) / np.bincount(block)))
+
+
+def error_of_median(values: Floats) -> float:
+    low, high = np.quantile(values, [0.25, 0.75])
+    return float(_ERROR_OF_MEDIAN * (high - low) / np.sqrt(len(values)))
 
 
 def beyond_noise(change: float, error_before: float, error_after: float) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timepatch._analysis.noise import beyond_noise
+from timepatch._analysis.noise import beyond_noise, error_of_median
 from timepatch._tables.arrays import Floats
 
 # Steps are averaged in blocks, since starved workers make one long step and several short ones.
@@ -17,7 +17,6 @@ _LONGER, _FEWEST_LONGER = 4, 48
 _LEAST_RISE = 0.2  # of a step; a processor's own speed wanders by less
 _AT_ONCE = 0.6  # of the rise must come at the jump, and still be there at the end
 _STEEPER = 4  # times the rise over the next few blocks
-_ERROR_OF_MEDIAN = 0.93  # times the range between the quartiles, over the root of their number
 
 
 class Rise(NamedTuple):
@@ -79,13 +78,9 @@ def _is_gradual(logs: Floats, cut: int) -> bool:
 
 
 def _jumps(before: Floats, after: Floats) -> bool:
-    (_, early, high), (low, late, _) = quartiles = [
-        np.quantile(side, [0.25, 0.5, 0.75]) for side in (before, after)
-    ]
-    errors = [
-        _ERROR_OF_MEDIAN * (q[2] - q[0]) / np.sqrt(len(side))
-        for q, side in zip(quartiles, (before, after), strict=True)
-    ]
+    early, high = np.quantile(before, [0.5, 0.75])
+    low, late = np.quantile(after, [0.25, 0.5])
+    errors = error_of_median(before), error_of_median(after)
     rise, few = late - early, _BLOCKS_EACH_SIDE
     if rise < _LEAST_RISE * early or low <= high or not beyond_noise(rise, *errors):
         return False

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.calls import levels_of, place_of
+from timepatch._analysis.calls import place_of, with_inner
 from timepatch._analysis.loops import find_loops
 from timepatch._recording.stages import STAGES
 from timepatch._tables.arrays import Floats, Table, groups, numbered, total
@@ -102,11 +102,9 @@ def _estimate(recording: Recording, tallies: Mapping[_Key, _Tally]) -> None:
     found: dict[_Key, Floats] = defaultdict(lambda: np.zeros(1 + len(_PER_BATCH)))
     for loop in find_loops(recording):
         calls, weights = loop.calls, loop.stands_for
-        own, on_device = calls.table["self_time"] * weights, calls.device_self * weights
-        whole, on_device = own.copy(), np.nan_to_num(on_device)
-        for rows in reversed(levels_of(calls.ran_in)[1:]):
-            np.add.at(whole, calls.ran_in[rows], whole[rows])
-            np.add.at(on_device, calls.ran_in[rows], on_device[rows])
+        own = calls.table["self_time"] * weights
+        whole = with_inner(own, calls.ran_in)
+        on_device = with_inner(np.nan_to_num(calls.device_self) * weights, calls.ran_in)
         columns = np.column_stack([calls.count * weights, whole, own, on_device])
         loader, loaders = calls.table.codes("loader"), [*calls.table.labels("loader"), None]
         for rows in groups(numbered(loader, calls.in_worker, calls.stage, calls.name)).values():

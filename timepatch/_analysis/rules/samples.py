@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from timepatch._analysis.calls import Calls
+from timepatch._analysis.calls import with_inner
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.workload import Scenario, faster
@@ -116,7 +116,8 @@ def _samples(loop: Loop) -> _Samples:
     keys = table["sample_index"][rows] * len(loop.steps) + loop.step_of_call[rows]
     sample_of_row = pd.factorize(keys)[0]
     first_rows = rows[np.unique(sample_of_row, return_index=True)[1]]
-    own_time = (table["duration"] - _collecting(loop.calls)) / loop.calls.count
+    collecting = np.where(loop.calls.in_stage("gc"), table["self_time"], 0.0)
+    own_time = (table["duration"] - with_inner(collecting, loop.calls.parent)) / loop.calls.count
     return _Samples(
         rows=rows,
         sample_of_row=sample_of_row,
@@ -126,14 +127,6 @@ def _samples(loop: Loop) -> _Samples:
         time=sums(sample_of_row, own_time[rows], len(first_rows)),
         loads=(loop.calls.count * loop.stands_for)[first_rows],
     )
-
-
-def _collecting(calls: Calls) -> Floats:
-    """The time that garbage collection took inside each call."""
-    time = np.where(calls.in_stage("gc"), calls.table["self_time"], 0.0)
-    for rows in reversed(calls.levels[1:]):
-        np.add.at(time, calls.parent[rows], time[rows])
-    return time
 
 
 def _slow(loop: Loop, samples: _Samples) -> Flags:

@@ -21,7 +21,16 @@ from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import listed, percent, seconds
 from timepatch._analysis.wording import quoted_at, way_to_time
 from timepatch._recording.events import FIRST_COMPILE
-from timepatch._tables.arrays import Flags, Floats, Integers, mean, median, sums, total
+from timepatch._tables.arrays import (
+    Flags,
+    Floats,
+    Integers,
+    mean,
+    median,
+    sums,
+    total,
+    weighted_median,
+)
 
 _LEAST_WARM_UP = 0.02  # seconds; nobody notices less
 _AGAIN = 0.25  # of a warm-up step's extra time; a second compilation is often that much quicker
@@ -125,9 +134,8 @@ def _find_period(times: Floats, counter: Integers, among: Flags) -> tuple[int, F
     late = excess > max(_OF_A_STEP * usual, _TIMES_THE_NOISE * (usual - quick), _LEAST_EXCESS)
     if np.count_nonzero(late) < _LEAST_STALLS:
         return None
-    delays = np.sort(excess[late])
-    typical = delays[np.searchsorted(np.cumsum(delays), delays.sum() / 2)]  # a weighted median
-    slow = late & (excess > _OF_A_TYPICAL_STALL * typical)
+    delays = excess[late]
+    slow = late & (excess > _OF_A_TYPICAL_STALL * weighted_median(delays, delays))
     least_cost = max(_OF_ALL_DELAY * delays.sum(), _OF_ALL_TIME * times[among].sum())
     for period in _likely_periods(counter[slow]):
         phase = np.bincount(counter[slow] % period, excess[slow]).argmax()
