@@ -116,5 +116,5 @@ def others_keep_pace(loop: LoopSteps, slow: Flags, usual: Flags) -> Flags:
     others = np.delete(np.arange(len(parts)), guilty)
     least = min(_A_PART * mean(loop.durations[usual]), early[others].max())
     others = others[early[others] >= least]
-    keeps_pace: Flags = growth * early[guilty] <= _KEEPS_PACE * growth[guilty] * early
-    return keeps_pace[others]
+    keeps_pace: Flags = (growth * early[guilty] <= _KEEPS_PACE * growth[guilty] * early)[others]
+    return keeps_pace

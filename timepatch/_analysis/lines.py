@@ -190,7 +190,8 @@ class _Lines:
         lengths = _time_around_lines(loop, inside, in_worker)
         estimate = self.estimate(lengths)
         weights = (estimate.weights(of_steps) * self._detailed)[self.step[rows]]
-        times = np.nan_to_num(lines["self_time"]) * weights / (loop.reported if in_worker else 1)
+        times: Floats = np.nan_to_num(lines["self_time"]) * weights
+        times /= loop.reported if in_worker else 1.0
         if inside is None and not in_worker:
             # What they have beyond the untimed time is our cost round the calls that they make.
             seen = loop.per_step(estimate.values(lengths * self._detailed))

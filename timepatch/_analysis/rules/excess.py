@@ -83,8 +83,10 @@ class _Contrast:
         found = self._in_loop()
         if found.stage == "wait" and self._loop.workers:
             found = self._in_workers(found)
-        line = self._event_at_fault() or ((one := self._line_at_fault(found)) and one.location)
-        return replace(found, location=line)
+        location = self._event_at_fault()
+        if location is None and (line := self._line_at_fault(found)):
+            location = line.location
+        return replace(found, location=location)
 
     def _extra(self, of_steps: Floats) -> float:
         return mean(of_steps[self._slow]) - mean(of_steps[self._usual])
