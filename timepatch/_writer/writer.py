@@ -52,7 +52,9 @@ class Writer:
                 self._finish(request)
                 return
             began = time.monotonic()
-            if request or (has_news and began >= due):
+            # A new part's write stands in for a regular one that is near, which saves a build.
+            leeway = self._program.every / 2 if self._has_new_part else 0.0
+            if request or (has_news and began >= due - leeway):
                 self._write()
                 self._answer(request)
                 took = time.monotonic() - began
