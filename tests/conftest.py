@@ -4,12 +4,14 @@ import importlib
 import math
 import multiprocessing
 import os
+import random
 import signal
 import time
 
 import fake_clock
 import fork_server
 import fresh_process
+import numpy as np
 import process_state
 import psutil
 import pytest
@@ -76,16 +78,24 @@ def nothing_leaks():
     assert not processes
 
 
+def _reseed():
+    """pytest-randomly would also run thinc's seeder, which takes milliseconds each time."""
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(2718)  # not 0, or reseeding to that would go unseen
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    _reseed()
     item.stash[_SETTINGS] = process_state.settings()
     return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
+    _reseed()  # again, since only a module's first test makes its fixtures
     if not fresh_process.is_needed(pyfuncitem):
         return None
     fresh_process.run(pyfuncitem)
@@ -125,12 +135,6 @@ def no_chance_contention(monkeypatch):
     """Any thread or child of the test run may compute for a moment, which would add an event."""
     monkeypatch.setattr(gil, "_OFTEN_ASLEEP", math.inf)
     monkeypatch.setattr(children, "_WORTH_NOTING", math.inf)
-
-
-@pytest.fixture(autouse=True)
-def same_random_tensors():
-    """pytest-randomly seeds only Python and NumPy."""
-    torch.default_generator.manual_seed(2718)  # not 0, or reseeding to that would go unseen
 
 
 @pytest.fixture(scope="session", autouse=True)
