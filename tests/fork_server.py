@@ -1,4 +1,4 @@
-"""Run `python ...` in a process that has torch imported already, which saves seconds each time.
+"""Run `python ...` in a process that has torch and timepatch imported, which saves seconds.
 
 One server imports the libraries, and forks a child for each command. The child has no history of
 other tests, and it exits as a program does. Use a real interpreter where a test is about start-up,
@@ -12,6 +12,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import signal
 import subprocess
@@ -21,10 +22,12 @@ from pathlib import Path
 
 _PRELOADED = (
     *("torch", "torch._dynamo"),  # optimizers import the compiler
-    *("pandas", "pyarrow.parquet", "rich.console", "rich.table", "psutil", "wrapt", "pytest"),
+    *("torch.distributed.run", "pytest"),
 )
+# Of timepatch's modules, these are programs or need an optional library.
+_NOT_PRELOADED = ("__main__", "_magic", "_output.plots")
 _server = None
-_exit_status = None  # of a child, once its program has ended without an exception
+_exit_status = None  # of a child, once its program has ended other than by Ctrl-C
 
 
 def fork_by_default():
@@ -84,6 +87,7 @@ def _serve():
     gc.disable()  # collections would take a fifth of the imports' time
     for name in _PRELOADED:
         importlib.import_module(name)
+    _import_with_its_modules("timepatch")
     gc.freeze()  # or each child would copy every page when it collects
     gc.enable()
     while request := sys.stdin.readline():
@@ -92,6 +96,12 @@ def _serve():
         print(child, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
     sys.exit()
+
+
+def _import_with_its_modules(name):
+    if name.removeprefix("timepatch.") not in _NOT_PRELOADED:
+        for inner in pkgutil.iter_modules(getattr(importlib.import_module(name), "__path__", [])):
+            _import_with_its_modules(f"{name}.{inner.name}")
 
 
 def _become(folder, arguments, variables, paths):
@@ -130,4 +140,7 @@ if __name__ == "__main__":
         _exit_status = 0
     except SystemExit as leaving:
         _exit_status = leaving.code or 0
+        raise
+    except Exception:
+        _exit_status = 1
         raise

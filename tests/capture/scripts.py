@@ -30,12 +30,12 @@ def start_script(folder, source, **options):
 
 
 def finish_script(folder, source, **variables):
-    """In a process group of its own, with torch and pandas imported already."""
+    """In a process group of its own, with torch, pandas and timepatch imported already."""
     return fork_server.python(folder, _write(folder, source), **_IMPORT_PATH, **variables)
 
 
 def run_script(folder, source, *, preloaded=True):
-    """With `preloaded`, torch and pandas are imported before the script starts."""
+    """With `preloaded`, torch, pandas and timepatch are imported before the script starts."""
     if preloaded:
         process = finish_script(folder, source)
         output, errors = process.stdout, process.stderr
