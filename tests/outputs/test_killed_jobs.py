@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from commands import FORKING_TORCHRUN, TIMEPATCH, finished, preloaded, write
+from commands import FORKING_TORCHRUN, TIMEPATCH, preloaded, write
 from printed import in_full
 
 import timepatch
@@ -16,11 +16,15 @@ from timepatch._storage.folder import runs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo and signals")
 
-MONITOR = ("monitor", "-o", "run", "--every", "0.3", "train.py")
+MONITOR = ("monitor", "-o", "run", "--every", "2", "train.py")
 TURNS_AT, KILLED_AFTER = 60, 90  # steps
 DATA = f"""
-import os, time
+import gc, multiprocessing, time
+gc.disable()  # or collections would slow the imports, and pause some steps
 import torch
+
+# A worker that read ahead would be done with part of its slow batch before that step began.
+at_the_turn = multiprocessing.Event()
 
 class Shards(torch.utils.data.Dataset):
     def __init__(self, turns_slow):
@@ -31,10 +35,11 @@ class Shards(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if self.turns_slow and index >= 2 * {TURNS_AT}:
+            at_the_turn.wait()
             time.sleep(0.15)
         return torch.zeros(4), torch.zeros(1)
 """
-LIGHTNING = """
+LIGHTNING = f"""
     import lightning
 
     class Model(lightning.LightningModule):
@@ -44,6 +49,8 @@ LIGHTNING = """
 
         def training_step(self, batch, number):
             time.sleep(0.04)
+            if number == {TURNS_AT - 1}:
+                at_the_turn.set()
             return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
 
         def configure_optimizers(self):
@@ -53,6 +60,7 @@ LIGHTNING = """
     trainer.fit(Model(), torch.utils.data.DataLoader(Shards(True), 2, num_workers=1))
 """
 DDP = """
+    at_the_turn.set()
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -85,16 +93,23 @@ def killed(folder, *command, ranks=1):
         finally:
             has_ended.set()
     assert killing.result(), done.stderr
-    watched = finished(folder, *TIMEPATCH, "watch", "run")
+    watched = preloaded(folder, *TIMEPATCH, "watch", "run")
     assert (watched.returncode, watched.stderr) == (0, "")
     return watched.stdout, timepatch.load(folder / "run")
+
+
+def assert_begins_at_the_turn(evidence, durations):
+    """Exactly there, unless a pause of the machine really made the steps just before it slow."""
+    assert evidence["since_step"] <= TURNS_AT
+    before_the_turn = durations.loc[evidence["since_step"] : TURNS_AT - 1]
+    halfway = (evidence["early_step"] + evidence["late_step"]) / 2
+    assert before_the_turn.empty or before_the_turn.mean() >= halfway
 
 
 def slowdown_in(watched, run):
     (finding,) = (one for one in run.report().findings if one.code == "sudden_slowdown")
     assert (finding.name, finding.evidence["stage"]) == ("Shards.__getitem__", "dataset")
-    # A pause just before the turn passes for its start.
-    assert finding.evidence["since_step"] == pytest.approx(TURNS_AT, abs=10)
+    assert_begins_at_the_turn(finding.evidence, run.steps().groupby("step")["duration"].max())
     for text in (watched, in_full(run)):
         assert "ended abruptly" in text
         assert "of memory in use" in text
