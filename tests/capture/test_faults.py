@@ -41,7 +41,7 @@ def job(workers=2, length=12):
 
 
 def untimed_result(epochs=1, **options):
-    parts = job(**options)
+    parts = job(workers=0, **options)
     for _ in range(epochs):
         train(*parts)
     return trained(parts[0])
@@ -276,7 +276,7 @@ def test_a_missing_private_name_drops_one_measurement(monkeypatch, measurement):
     # torch needs these names itself, so they are hidden from us alone.
     find, gone = torch_internals._find, next(iter(torch_internals.NEEDS[measurement].values()))
     monkeypatch.setattr(torch_internals, "_find", lambda path: None if path == gone else find(path))
-    parts = job()
+    parts = job(workers=1)
     with pytest.warns(TimepatchWarning, match=f"not measuring {measurement}") as caught:
         recorder = profile(*parts)
     with recorder:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import made_up
 import pytest
 from commands import write
-from test_real_ranks import TRAINING, pytestmark  # noqa: F401
+from test_real_ranks import SLOW_READ, TRAINING, pytestmark  # noqa: F401
 from test_started_ranks import RANK, launch
 
 import timepatch
@@ -95,7 +95,7 @@ for rank in ranks:
 
 
 def test_a_real_hang_live_and_after_a_kill(tmp_path):
-    hanging = TRAINING.replace("time.sleep(0.08 if dist.get_rank() == 1 else 0)", "read()")
+    hanging = TRAINING.replace(SLOW_READ, "read()")
     read = """
         reads = iter(range(99))
         def read():

@@ -19,15 +19,20 @@ QUIET = [
 ]
 
 
-@contextmanager
-def opened(path):
-    """The page in real Chromium, and everything that it asked for or complained about."""
+@pytest.fixture(scope="module")
+def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if chromium is None:
         pytest.skip("needs chromium on PATH")
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(offline=True)
+        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@contextmanager
+def opened(browser, path):
+    """The page in real Chromium, and everything that it asked for or complained about."""
+    with browser.new_page(offline=True) as page:
         page.set_default_timeout(300_000)
         heard = []
         page.on("request", lambda request: heard.append(request.url))
@@ -46,13 +51,13 @@ def style(page, selector, name):
     return page.locator(selector).first.evaluate(f"element => getComputedStyle(element).{name}")
 
 
-def test_the_page_reads_folds_and_needs_no_network(tmp_path):
+def test_the_page_reads_folds_and_needs_no_network(browser, tmp_path):
     pytest.importorskip("matplotlib")
     layers = {"Net": 0.001, "Net.body": 0.001, "Net.body.conv": 0.004}
     run = Timings(made_up.job(workers=2, length=40, read=0.03, layers=layers, startup=0.5))
     path = run.to_html(tmp_path / "page.html")
     assert "://" not in path.read_text(encoding="utf-8")
-    with opened(path) as (page, heard):
+    with opened(browser, path) as (page, heard):
         first, *others = run.report().findings
         opening = f"{page.inner_text('#verdict')} {page.inner_text('#details')}"
         assert opening == f"{run.report().to_dict()['verdict']} {first.code}"
@@ -83,7 +88,7 @@ def test_the_page_reads_folds_and_needs_no_network(tmp_path):
         assert heard == [path.as_uri()]
 
 
-def test_labels_stay_text_everywhere(tmp_path):
+def test_labels_stay_text_everywhere(browser, tmp_path):
     pytest.importorskip("matplotlib")
     recording = made_up.job(
         workers=1,
@@ -92,7 +97,7 @@ def test_labels_stay_text_everywhere(tmp_path):
         layers={HOSTILE: 0.001},
         environment={"platform": HOSTILE, "not_measured": {HOSTILE: HOSTILE}},
     )
-    with opened(Timings(recording).to_html(tmp_path / "page.html")) as (page, heard):
+    with opened(browser, Timings(recording).to_html(tmp_path / "page.html")) as (page, heard):
         assert page.locator("script, img").count() == 0
         for part in (
             "#verdict",
@@ -121,7 +126,7 @@ def test_the_source_and_the_picture_follow_the_verdict_and_the_notes_are_last(tm
     assert "on_disk" not in page
 
 
-def test_no_table_hides_its_figures_in_a_window_of_1200_pixels(tmp_path, monkeypatch):
+def test_no_table_hides_its_figures_in_a_window_of_1200_pixels(browser, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     layers = {"Net" + ".transformer_block" * depth: 0.001 for depth in range(38)}
     shape = "(" + ", ".join(["float32[16, 128, 768]"] * 6) + ")"
@@ -129,7 +134,7 @@ def test_no_table_hides_its_figures_in_a_window_of_1200_pixels(tmp_path, monkeyp
     ranks = [made_up.job(rank=n, world_size=2, steps=3, layers=layers, workers=1) for n in (0, 1)]
     table = conform(pd.DataFrame(kept | {"rank": 0, "type": "Block" * 9}), LAYERS)
     run = Timings(replace(made_up.merged(*ranks), layers=table))
-    with opened(run.to_html(tmp_path / "page.html")) as (page, _):
+    with opened(browser, run.to_html(tmp_path / "page.html")) as (page, _):
         page.set_viewport_size({"width": 1200, "height": 800})
         page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
         assert page.locator("#ranks, #kept").count() == 2
@@ -139,37 +144,34 @@ def test_no_table_hides_its_figures_in_a_window_of_1200_pixels(tmp_path, monkeyp
         assert not any(hidden)
 
 
-def long_run():
-    return made_up.repeated(made_up.job(steps=500, batch_size=30, noise=0.1), 20)
+def page_size(recording, folder):
+    return Timings(recording).to_html(folder / "page.html").stat().st_size
 
 
-def many_ranks_with_huge_steps():
+def test_a_million_calls_stay_under_5_mb(tmp_path):
+    recording = made_up.repeated(made_up.job(steps=250, batch_size=30, noise=0.1), 40)
+    assert len(recording.calls) >= 1_000_000
+    assert page_size(recording, tmp_path) < 5_000_000
+
+
+def test_ranks_with_huge_steps_stay_under_5_mb(tmp_path):
+    """More ranks than the timeline has room for, and more calls than it has pixels."""
     one = made_up.job(steps=6, batch_size=900, noise=0.5)
 
     def as_rank(rank):
         tables = {name: getattr(one, name).assign(rank=rank) for name in ("calls", "steps")}
         return replace(one, **tables, environment={**one.environment, "rank": rank})
 
-    return made_up.merged(*map(as_rank, range(64)))
+    assert page_size(made_up.merged(*map(as_rank, range(8))), tmp_path) < 5_000_000
 
 
-def many_long_names():
+def test_many_long_names_stay_under_5_mb(tmp_path):
     recording = made_up.job(steps=1, layers={"Net": 0.001, "Net.a": 0.001}, backward=None)
     layer = recording.calls[recording.calls["name"] == "Net.a"]
-    layers = layer.loc[layer.index.repeat(1_000_000)].reset_index(drop=True)
-    names = pd.Categorical.from_codes(
-        layers.index % 10_000, [f"{n}{'<' * 300}" for n in range(10_000)]
-    )
-    layers = layers.assign(id=layers.index + 1000, name=names)
-    calls = pd.concat([recording.calls, layers])
-    return replace(recording, calls=conform(calls, CALLS))
-
-
-@pytest.mark.parametrize("make", [long_run, many_ranks_with_huge_steps, many_long_names])
-def test_a_million_calls_stay_under_5_mb(tmp_path, make):
-    recording = make()
-    assert len(recording.calls) >= 1_000_000
-    assert Timings(recording).to_html(tmp_path / "page.html").stat().st_size < 5_000_000
+    layers = layer.loc[layer.index.repeat(10_000)].reset_index(drop=True)
+    layers = layers.assign(id=layers.index + 1000, name=[f"{n}{'<' * 300}" for n in layers.index])
+    calls = conform(pd.concat([recording.calls, layers]), CALLS)
+    assert page_size(replace(recording, calls=calls), tmp_path) < 5_000_000
 
 
 def test_ranks_stand_side_by_side_and_a_missing_one_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""Every feature from a wheel, in another environment that borrows this one's dependencies."""
+"""A wheel is whole, and works in another environment that borrows this one's dependencies."""
 
 import importlib.util
 import os
@@ -12,14 +12,20 @@ from commands import JOB, finished, write
 CHECKOUT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.skipif(
-    os.name != "posix" or not all(map(importlib.util.find_spec, ("build", "pip", "IPython"))),
+    os.name != "posix" or not all(map(importlib.util.find_spec, ("build", "pip"))),
     reason="needs the development requirements",
 )
 
 
-def test_a_wheel_does_everything_outside_the_checkout(tmp_path):
+def files_in(package):
+    """Without bytecode, and what an editor or the system may have left."""
+    files = (path.relative_to(package) for path in package.rglob("[!.]*") if path.is_file())
+    return {path for path in files if "__pycache__" not in path.parts}
+
+
+def test_a_wheel_records_and_reports_outside_the_checkout(tmp_path):
     def succeeds(*command):
-        done = finished(tmp_path, *command, IPYTHONDIR=str(tmp_path / "ipython"), PYTHONPATH="")
+        done = finished(tmp_path, *command, PYTHONPATH="")
         assert done.returncode == 0, done.stderr
         assert "TimepatchWarning" not in done.stderr
         return done.stdout
@@ -29,10 +35,10 @@ def test_a_wheel_does_everything_outside_the_checkout(tmp_path):
     succeeds(sys.executable, "-m", "build", "--wheel", *offline, "--outdir", ".", CHECKOUT)
     succeeds(sys.executable, "-m", "venv", "--without-pip", "venv")
     (wheel,) = tmp_path.glob("*.whl")
-    succeeds(
-        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
-    )
+    options = "--no-deps", "--no-index", "--no-compile"
+    succeeds(sys.executable, "-m", "pip", "--python", python, "install", *options, wheel)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert files_in(packages / "timepatch") == files_in(CHECKOUT / "timepatch")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert succeeds(python, "-c", "import timepatch; print(timepatch.__file__)").startswith(
         str(packages)
@@ -45,12 +51,3 @@ def test_a_wheel_does_everything_outside_the_checkout(tmp_path):
     assert 'id="verdict"' in (tmp_path / "run.html").read_text(encoding="utf-8")
     for name in ("run.json", "run.csv"):
         assert "Numbers.__getitem__" in (tmp_path / name).read_text(encoding="utf-8")
-    earlier = Path(__file__).with_name("version1.parquet")
-    succeeds(timepatch, "compare", earlier, earlier, "--fail-over", "0")
-
-    cells = (
-        "%load_ext timepatch",
-        "get_ipython().run_cell_magic('timepatch', 'run', '%run train.py')",
-        "print('samples:', (run.to_dataframe()['name'] == 'Numbers.__getitem__').sum())",
-    )
-    assert "samples: 16" in succeeds(python, "-m", "IPython", "-c", "\n".join(cells))

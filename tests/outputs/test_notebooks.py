@@ -8,6 +8,8 @@ kernel = pytest.importorskip("notebook_kernel", exc_type=ModuleNotFoundError)
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
+# Collections would take a quarter of the time that a new kernel spends on its imports.
+RARE_COLLECTIONS = "import gc; gc.set_threshold(100_000)"
 SET_UP = """
 import os, signal, time
 import torch
@@ -51,13 +53,42 @@ def state():
 train()
 untimed = state()
 """
+RERUNS = (
+    "%%timepatch first\ntrain()",
+    "%%timepatch interrupted\ntrain(interrupt_at=2)",
+    "%%timepatch\ntrain()\n1 / 0",
+    "%reload_ext timepatch",
+    "%%timepatch last\ntrain()",
+    """
+# A pause adds a row to either of these stages.
+calls = [run.to_dataframe().query("stage not in ('gc', 'sampler')") for run in (first, last)]
+counts = [each["name"].astype(str).value_counts().to_dict() for each in calls]
+print(counts[0] == counts[1] or counts, counts[1]["Numbers.__getitem__"], len(interrupted.steps()))
+print(state() == untimed)
+    """,
+)
+KINDS_OF_CELL = (
+    "%%timepatch\nfolder = %pwd\ndef double(x): return 2 * x\ndouble(21)",
+    "%%timepatch\ndouble(21);",
+    "%%timepatch run --skip 1 --steps 2 --depth 0\ntrain()",
+    "%%timepatch\ndef broken(:",
+    "%%timepatch 2fast\nprint('ran')",
+    "print(folder == os.getcwd(), run.steps()['step'].tolist(), state() == untimed)",
+)
 
 
-def run_cells(folder, *sources):
-    cells = [nbformat.v4.new_code_cell(source.strip()) for source in (SET_UP, *sources)]
-    notebook = kernel.execute(nbformat.v4.new_notebook(cells=cells), folder, allow_errors=True)
-    assert kernel.errors(notebook.cells[0]) == []
-    return notebook.cells[1:]
+@pytest.fixture(scope="module")
+def executed(tmp_path_factory):
+    """The cells of each group. One kernel runs them all, and so imports torch once."""
+    groups = {
+        sources: [nbformat.v4.new_code_cell(source.strip()) for source in sources]
+        for sources in ((RARE_COLLECTIONS, SET_UP), RERUNS, KINDS_OF_CELL)
+    }
+    notebook = nbformat.v4.new_notebook()
+    notebook.cells = [cell for cells in groups.values() for cell in cells]
+    kernel.execute(notebook, tmp_path_factory.mktemp("cells"), allow_errors=True)
+    assert kernel.errors(notebook.cells[1]) == []
+    return groups
 
 
 # A recording of each, and a call in it. Which rows a page shows depends on their times.
@@ -71,7 +102,7 @@ RECORDED = {
 @pytest.mark.skipif(not importlib.util.find_spec("fastai"), reason="needs fastai")
 def test_the_notebooks_run(tmp_path):
     """One kernel imports the libraries once, and forgets its variables after each notebook."""
-    in_turn = []
+    in_turn = [RARE_COLLECTIONS]
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
         cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         variable, call = RECORDED[path.stem]
@@ -84,22 +115,8 @@ def test_the_notebooks_run(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_rerunning_or_interrupting_a_cell_leaves_nothing_behind(tmp_path):
-    first, interrupted, failed, again, reloaded, check = run_cells(
-        tmp_path,
-        "%%timepatch first\ntrain()",
-        "%%timepatch interrupted\ntrain(interrupt_at=2)",
-        "%%timepatch\ntrain()\n1 / 0",
-        "%reload_ext timepatch",
-        "%%timepatch last\ntrain()",
-        """
-# A pause adds a row to either of these stages.
-calls = [run.to_dataframe().query("stage not in ('gc', 'sampler')") for run in (first, last)]
-counts = [each["name"].astype(str).value_counts().to_dict() for each in calls]
-print(counts[0] == counts[1] or counts, counts[1]["Numbers.__getitem__"], len(interrupted.steps()))
-print(state() == untimed)
-        """,
-    )
+def test_rerunning_or_interrupting_a_cell_leaves_nothing_behind(executed):
+    first, interrupted, failed, again, reloaded, check = executed[RERUNS]
     assert kernel.errors(interrupted) == ["KeyboardInterrupt"]
     assert kernel.errors(failed) == ["ZeroDivisionError"]
     assert kernel.errors(again) == []
@@ -109,16 +126,8 @@ print(state() == untimed)
     assert kernel.printed(check) == "True 8 3\nTrue\n", check.outputs
 
 
-def test_a_timed_cell_behaves_as_a_cell(tmp_path):
-    valued, silenced, windowed, broken, misnamed, check = run_cells(
-        tmp_path,
-        "%%timepatch\nfolder = %pwd\ndef double(x): return 2 * x\ndouble(21)",
-        "%%timepatch\ndouble(21);",
-        "%%timepatch run --skip 1 --steps 2 --depth 0\ntrain()",
-        "%%timepatch\ndef broken(:",
-        "%%timepatch 2fast\nprint('ran')",
-        "print(folder == os.getcwd(), run.steps()['step'].tolist(), state() == untimed)",
-    )
+def test_a_timed_cell_behaves_as_a_cell(executed):
+    valued, silenced, windowed, broken, misnamed, check = executed[KINDS_OF_CELL]
     assert kernel.shown(valued)[-1] == "42"
     assert "42" not in kernel.shown(silenced)
     assert kernel.errors(windowed) == []

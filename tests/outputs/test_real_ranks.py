@@ -2,10 +2,11 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from commands import TIMEPATCH, TORCHRUN, finished, preloaded, write
+from commands import FORKING_TORCHRUN, TIMEPATCH, preloaded, write
 
 import timepatch
 
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 TRAINING = """
-import hashlib, os, pathlib, sys, time
+import gc, hashlib, os, pathlib, sys, time
+gc.disable()  # collections would take a quarter of a new interpreter's imports
 import torch
 import torch.distributed as dist
 
@@ -23,7 +25,7 @@ class Shards(torch.utils.data.Dataset):
         return 96
 
     def __getitem__(self, index):
-        time.sleep(0.08 if dist.get_rank() == 1 else 0)
+        time.sleep(0.01 if dist.get_rank() == 1 else 0)
         return torch.randn(8, generator=torch.Generator().manual_seed(index))
 
 def train():
@@ -47,6 +49,7 @@ def leave(gradients):
     dist.barrier()
     dist.destroy_process_group()
 """
+SLOW_READ = "time.sleep(0.01 if dist.get_rank() == 1 else 0)"
 UNEDITED = """
 dist.init_process_group("gloo")
 leave(train())
@@ -86,7 +89,7 @@ def assert_both_ranks_are_timed(run):
     assert run.steps().groupby("rank").size().to_dict() == {0: 16, 1: 16}
     calls = run.to_dataframe()
     reads = calls[(calls["name"] == "Shards.__getitem__") & (calls["rank"] == 1)]
-    assert reads["duration"].min() >= 0.08
+    assert reads["duration"].min() >= 0.01
     assert (run.steps()["communication"] > 0).all()
     exchanges = run._recording().exchanges
     first, second = (exchanges["number"][exchanges["rank"] == rank].tolist() for rank in (0, 1))
@@ -99,8 +102,8 @@ def test_ranks_are_timed_unchanged_and_reported_together(tmp_path):
     write(tmp_path / "profiled.py", TRAINING, FORKING_WITH_PROFILE)
     write(tmp_path / "forking.py", TRAINING, FORKING_UNTIMED)
     launch(tmp_path, sys.executable, "forking.py", "untimed")
-    timing = ("-m", "timepatch", "run", "-o", "run-{rank}.parquet")
-    timed = launch(tmp_path, *TORCHRUN, *timing, "train.py", "timed")
+    timing = (Path(timepatch.__file__).with_name("__main__.py"), "run", "-o", "run-{rank}.parquet")
+    timed = launch(tmp_path, *FORKING_TORCHRUN, *timing, "train.py", "timed")
     launch(tmp_path, sys.executable, "profiled.py", "inside")
 
     outcomes = [path.read_text() for path in tmp_path.glob("*.txt")]
@@ -117,6 +120,6 @@ def test_ranks_are_timed_unchanged_and_reported_together(tmp_path):
     assert not [*tmp_path.glob("tmp/timepatch*")]
     assert_both_ranks_are_timed(timepatch.load(tmp_path / "run-{rank}.parquet"))
     assert_both_ranks_are_timed(timepatch.load(*tmp_path.glob("inside*.parquet")))
-    merged = finished(tmp_path, *TIMEPATCH, "report", "run-0.parquet", "run-1.parquet")
+    merged = preloaded(tmp_path, *TIMEPATCH, "report", "run-0.parquet", "run-1.parquet")
     assert "rank 1" in merged.stdout.lower()
     assert "missing" not in merged.stdout

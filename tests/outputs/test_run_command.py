@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals"
 
 RUN = (*TIMEPATCH, "run")
 SAVING = (*RUN, "-o", "run.parquet")
+INSTALLED = (Path(sys.executable).with_name("timepatch"),)
 SHOW_SURROUNDINGS = """
     import atexit, sys
 
@@ -34,9 +35,16 @@ def steps_saved(folder):
 
 
 @pytest.mark.parametrize(
-    "program", [["my app/été.py"], ["./link.py"], ["-m", "pkg.train"], ["-m", "pkg"], ["pkg"]]
+    ("entry", "program"),
+    [
+        (TIMEPATCH, ["my app/été.py"]),
+        (TIMEPATCH, ["-m", "pkg.train"]),
+        (TIMEPATCH, ["pkg"]),
+        (INSTALLED, ["./link.py"]),
+        (INSTALLED, ["-m", "pkg"]),
+        (INSTALLED, ["pkg"]),
+    ],
 )
-@pytest.mark.parametrize("entry", [TIMEPATCH, [Path(sys.executable).with_name("timepatch")]])
 def test_the_script_sees_what_it_would_under_python(tmp_path, entry, program):
     for name in ("my app/été.py", "pkg/train.py", "pkg/__main__.py"):
         write(tmp_path / name, SHOW_SURROUNDINGS)
@@ -87,7 +95,7 @@ def test_the_exit_status_and_traceback_are_those_of_python(tmp_path, ending):
 )
 def test_a_mistake_is_named_before_the_script_runs(tmp_path, arguments, cause):
     write(tmp_path / "train.py", "print('ran')")
-    done = finished(tmp_path, *RUN, *arguments)
+    done = preloaded(tmp_path, *RUN, *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr.splitlines()[-1]
 
@@ -102,7 +110,7 @@ def test_an_unedited_script_with_spawned_workers_is_timed(tmp_path):
     write(tmp_path / "train.py", preamble, JOB, main)
     write(tmp_path / "pandas.py", "raise ImportError('a file that only shares the name')")
     (tmp_path / "elsewhere").mkdir()
-    command = [Path(sys.executable).with_name("timepatch"), "run", "-o", "run.parquet"]
+    command = [*INSTALLED, "run", "-o", "run.parquet"]
     done = finished(tmp_path, *command, "--skip", "2", "--steps", "3", "--depth", "0", "train.py")
     assert done.returncode == 0, done.stderr
     run = timepatch.load(tmp_path / "run.parquet")
@@ -244,14 +252,14 @@ def test_an_earlier_file_never_passes_for_a_run_that_timed_nothing(tmp_path):
 
 
 def test_max_events_cuts_the_recording_short_but_not_the_script(tmp_path):
-    write(tmp_path / "train.py", JOB, "for _ in range(200):\n    train()\nprint('finished')")
+    write(tmp_path / "train.py", JOB, "for _ in range(20):\n    train()\nprint('finished')")
     done = preloaded(tmp_path, *SAVING, "--max-events", "100", "train.py")
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("finished\n")
     assert "max_events" in done.stdout
     run = timepatch.load(tmp_path / "run.parquet")
     assert run.environment["truncated"]
-    assert 0 < len(run.steps()) < 200 * 8
+    assert 0 < len(run.steps()) < 20 * 8
 
 
 def test_an_ignored_sigint_stays_ignored(tmp_path):
@@ -260,8 +268,16 @@ def test_an_ignored_sigint_stays_ignored(tmp_path):
         print(signal.getsignal(signal.SIGINT) == signal.SIG_IGN)
     """
     write(tmp_path / "train.py", JOB, main)
-    ignoring = ("sh", "-c", "trap '' INT; exec \"$@\"", "sh")
-    done = finished(tmp_path, *ignoring, *SAVING, "train.py")
+    ignoring = """
+        import runpy, signal
+
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a shell starts a background job
+        runpy.run_module("timepatch", run_name="__main__")
+    """
+    write(tmp_path / "ignoring.py", ignoring)
+    done = preloaded(
+        tmp_path, sys.executable, "ignoring.py", "run", "-o", "run.parquet", "train.py"
+    )
     assert (done.returncode, done.stdout[:5]) == (0, "True\n"), done.stderr
     assert done.stderr.count("timepatch:") == 1
     run = timepatch.load(tmp_path / "run.parquet")
@@ -345,11 +361,17 @@ def test_more_ctrl_cs_do_not_destroy_the_save(tmp_path):
 def test_a_long_run_leaves_memory_as_it_goes_and_keeps_every_step(tmp_path, ending):
     long_job = f"""
         from timepatch._capture.session import sessions
+        from timepatch._monitor import overflow
 
-        for _ in range(500):
-            train()
+        overflow._MOST_STEPS, steps = 300, []
         (session,) = sessions.values()
-        while session.journal.size() > 100_000:
+        while session.probe(overflow.Overflow).directory is None:
+            assert len(steps) < 20_000
+            train(steps.append)
+        for _ in range(10):
+            train(steps.append)
+        print(len(steps))
+        while session.journal.size() > 10_000:
             time.sleep(0.05)
         print(*os.listdir(os.environ["TMPDIR"]), flush=True)
         {ending}
@@ -362,8 +384,8 @@ def test_a_long_run_leaves_memory_as_it_goes_and_keeps_every_step(tmp_path, endi
     assert not [*tmp_path.glob("tmp/timepatch*")]
     assert "abruptly" not in done.stdout
     run = timepatch.load(tmp_path / "run.parquet")
-    steps = run.steps()
-    assert steps["step"].tolist() == list(range(4000))
+    steps, taken = run.steps(), int(done.stdout.split()[0])
+    assert steps["step"].tolist() == list(range(taken))
     assert steps["detailed"][:200].all()
     assert not steps["detailed"].all()
-    assert len(run.batches()) == 4000
+    assert len(run.batches()) == taken

@@ -1,12 +1,18 @@
 """One command times the ranks that a script starts, over gloo on the loopback interface."""
 
+import importlib.util
 import os
 import signal
 import sys
 
 import pytest
-from commands import JOB, TIMEPATCH, TORCHRUN, WAIT_UNTIL_SENT, finished, preloaded, write
-from test_real_ranks import TRAINING, UNEDITED, assert_both_ranks_are_timed, pytestmark  # noqa: F401
+from commands import JOB, TIMEPATCH, WAIT_UNTIL_SENT, finished, preloaded, write
+from test_real_ranks import (
+    SLOW_READ,
+    TRAINING,
+    assert_both_ranks_are_timed,
+    pytestmark,  # noqa: F401
+)
 
 import timepatch
 
@@ -18,18 +24,24 @@ def main(rank):
 """
 STARTING = """
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(main, nprocs=2, start_method=sys.argv[2])
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
-# As Lightning does: the script is rank 0, and runs itself again for the others.
-STARTING_ITSELF = """
-import subprocess
-if "SECOND" not in os.environ:
-    from timepatch._cli import started
-
-    started._PATIENCE = 120  # nothing else waits for the second rank
-    subprocess.Popen([sys.executable, *sys.argv], env=os.environ | {"SECOND": "1"})
-main(int("SECOND" in os.environ))
+STARTING_BOTH_WAYS = """
+if __name__ == "__main__":
+    contexts = map(torch.multiprocessing.get_context, ("fork", "spawn"))
+    ranks = [context.Process(target=main, args=[n]) for n, context in enumerate(contexts)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    sys.exit(any(rank.exitcode for rank in ranks))
 """
+LAUNCHED = "main(int(os.environ['RANK']))"
+# It hands the job to torchrun's code.
+ACCELERATE = (
+    *("-m", "accelerate.commands.launch"),
+    *("--multi_gpu", "--num_processes", "2", "--main_process_port", "0"),
+)
 # As a launcher does that is put first: each rank is a command of its own.
 BESIDE_EACH_OTHER = """
 def command(rank):
@@ -52,6 +64,10 @@ else:
 LAST_LINE = "--all and to_html()"  # of any report, whatever it finds
 RUN, MONITOR = (*TIMEPATCH, "run", "-o", "job.parquet"), (*TIMEPATCH, "monitor", "-o", "job")
 
+needs_accelerate = pytest.mark.skipif(
+    not importlib.util.find_spec("accelerate"), reason="needs accelerate"
+)
+
 
 def launch(folder, *command, **variables):
     (folder / "tmp").mkdir(exist_ok=True)
@@ -63,20 +79,18 @@ def launch(folder, *command, **variables):
 def untimed(tmp_path_factory):
     """The gradients' checksum, and the number of collectives."""
     folder = tmp_path_factory.mktemp("untimed")
-    write(folder / "train.py", TRAINING.replace("0.08", "0"), RANK, STARTING)
-    assert launch(folder, sys.executable, "train.py", "out", "fork").returncode == 0
+    write(folder / "train.py", TRAINING, RANK, STARTING)
+    assert launch(folder, sys.executable, "train.py", "out").returncode == 0
     return (folder / "out-0.txt").read_text()
 
 
 @pytest.mark.parametrize(
     ("command", "start", "arguments"),
     [
-        (RUN, STARTING, ["train.py", "out", "spawn"]),
-        (MONITOR, STARTING, ["train.py", "out", "fork"]),
-        (RUN, STARTING_ITSELF, ["train.py", "out"]),
-        (MONITOR, UNEDITED, [*TORCHRUN[1:], "train.py", "out"]),
+        (RUN, STARTING_BOTH_WAYS, ["train.py", "out"]),
+        pytest.param(MONITOR, LAUNCHED, [*ACCELERATE, "train.py", "out"], marks=needs_accelerate),
     ],
-    ids=["spawn", "fork", "itself", "torchrun"],
+    ids=["fork and spawn", "torchrun through accelerate"],
 )
 def test_the_job_ends_with_one_report_of_all_its_ranks(
     tmp_path, untimed, command, start, arguments
@@ -94,7 +108,7 @@ def test_the_job_ends_with_one_report_of_all_its_ranks(
 
 
 def test_a_rank_that_dies_is_named_and_the_script_fails_as_it_would(tmp_path):
-    dying = TRAINING.replace("time.sleep(0.08 if dist.get_rank() == 1 else 0)", "die()")
+    dying = TRAINING.replace(SLOW_READ, "die()")
     die = """
         reads = iter(range(99))
         def die():
@@ -103,7 +117,7 @@ def test_a_rank_that_dies_is_named_and_the_script_fails_as_it_would(tmp_path):
                 os.kill(os.getpid(), 9)
     """
     write(tmp_path / "train.py", dying, WAIT_UNTIL_SENT, die, RANK, STARTING)
-    done = launch(tmp_path, *RUN, "train.py", "out", "fork")
+    done = launch(tmp_path, *RUN, "train.py", "out")
     assert done.returncode == 1
     assert "torch.multiprocessing.spawn.Process" in done.stderr  # of the rank seen to end first
     ranks = timepatch.load(tmp_path / "job.parquet").environment["ranks"]
@@ -111,7 +125,7 @@ def test_a_rank_that_dies_is_named_and_the_script_fails_as_it_would(tmp_path):
 
 
 def test_ctrl_c_ends_the_job_as_it_would_and_leaves_its_report(tmp_path):
-    pressing = TRAINING.replace("time.sleep(0.08 if dist.get_rank() == 1 else 0)", "press()")
+    pressing = TRAINING.replace(SLOW_READ, "press()")
     press = """
         import signal
         reads = iter(range(99))
@@ -121,25 +135,14 @@ def test_ctrl_c_ends_the_job_as_it_would_and_leaves_its_report(tmp_path):
                 os.killpg(0, signal.SIGINT)
     """
     write(tmp_path / "train.py", pressing, WAIT_UNTIL_SENT, press, RANK, STARTING)
-    done = launch(tmp_path, *RUN, "train.py", "out", "fork")
+    done = launch(tmp_path, *RUN, "train.py", "out")
     assert done.returncode == -signal.SIGINT, done.stderr
     assert done.stdout.count(LAST_LINE) == 1
     assert timepatch.load(tmp_path / "job.parquet").environment["ranks"].keys() == {"0", "1"}
 
 
-def test_accelerates_launcher(tmp_path, untimed):
-    pytest.importorskip("accelerate")
-    write(tmp_path / "train.py", TRAINING, RANK, "main(int(os.environ['RANK']))")
-    flags = "--multi_gpu", "--num_processes", "2", "--main_process_port", "0"
-    done = launch(tmp_path, *RUN, "-m", "accelerate.commands.launch", *flags, "train.py", "out")
-    assert done.returncode == 0, done.stderr
-    assert [path.read_text() for path in tmp_path.glob("out-*.txt")] == [untimed] * 2
-    assert_both_ranks_are_timed(timepatch.load(tmp_path / "job.parquet"))
-    assert done.stdout.count(LAST_LINE) == 1
-
-
 def test_a_rank_that_raises_is_named_with_its_line(tmp_path):
-    raising = TRAINING.replace("time.sleep(0.08 if dist.get_rank() == 1 else 0)", "read()")
+    raising = TRAINING.replace(SLOW_READ, "read()")
     read = """
         reads = iter(range(99))
         def read():
@@ -185,8 +188,8 @@ def test_children_skip_steps_too_and_their_own_recorders_get_lines(tmp_path):
             print(f"lines: {is_refused} {has_lines}")  # in one write, since both ranks print
             leave(gradients)
     """
-    write(tmp_path / "train.py", TRAINING.replace("0.08", "0.002"), profiling, STARTING)
-    done = launch(tmp_path, *RUN, "--skip", "5", "train.py", "out", "fork")
+    write(tmp_path / "train.py", TRAINING, profiling, STARTING)
+    done = launch(tmp_path, *RUN, "--skip", "5", "train.py", "out")
     assert done.returncode == 0, done.stderr
     assert_steps_are(timepatch.load(tmp_path / "job.parquet"), range(5, 32))
     assert done.stdout.count("lines: False True") == 2 or sys.version_info < (3, 11)
@@ -200,9 +203,13 @@ def assert_steps_are(job, numbers):
 
 
 def test_lightning_on_two_devices(tmp_path):
+    """The script is rank 0, and runs itself again for the other."""
     pytest.importorskip("lightning")
     script = """
         import lightning
+        from timepatch._cli import started
+
+        started._PATIENCE = 120  # nothing else waits for the second rank
 
         class Model(lightning.LightningModule):
             def __init__(self):
@@ -222,8 +229,12 @@ def test_lightning_on_two_devices(tmp_path):
     write(tmp_path / "train.py", TRAINING, script)
     done = launch(tmp_path, *RUN, "train.py")
     assert done.returncode == 0, done.stderr
+    assert "TimepatchWarning" not in done.stderr
     assert_both_ranks_are_timed(timepatch.load(tmp_path / "job.parquet"))
+    assert done.stdout.count(LAST_LINE) == 1
     assert "missing" not in done.stdout
+    assert "other run" not in done.stdout
+    assert not [*tmp_path.glob("tmp/timepatch*")]
 
 
 def test_a_child_that_does_not_train_sees_nothing_of_ours(tmp_path):
