@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -207,6 +208,20 @@ def test_a_kernel_of_another_library_is_charged_to_the_line_that_launched_it(mon
     assert row.isna()["operator"]
     events = json.loads(recorder.to_trace(tmp_path / "trace.json").read_text())["traceEvents"]
     assert [one["args"]["line"] for one in events if one["name"] == "svd"] == [row["line"]] * 2
+
+
+def test_the_profilers_notes_on_itself_are_no_operators_in_a_release_that_gives_no_types():
+    def event(name, thread):
+        facts = {"name": name, "device_resource_id": thread, "is_user_annotation": False}
+        facts |= {"device_type": torch.autograd.DeviceType.CPU, "sequence_nr": -1}
+        facts |= dict.fromkeys(("start_ns", "duration_ns"), 1000)
+        facts |= dict.fromkeys(("correlation_id", "linked_correlation_id"), 1)
+        facts |= dict.fromkeys(("dtypes", "concrete_inputs", "shapes"), ())
+        return SimpleNamespace(**{key: lambda value=value: value for key, value in facts.items()})
+
+    events = [event("aten::mm", 77), event("Activity Buffer Request", 0), event("cudaFree", 77)]
+    host, _ = profiler_internals.profiler_events(SimpleNamespace(events=lambda: events))
+    assert {one.name: one.kind for one in host} == {"aten::mm": "operator", "cudaFree": "runtime"}
 
 
 def test_nothing_recompiles_and_the_compiler_is_not_traced():

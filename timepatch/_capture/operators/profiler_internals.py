@@ -118,8 +118,10 @@ def _wait_for(device: str) -> None:
 
 
 def _is_operator(event: Any) -> bool:
-    """Not the profiler's notes on its own work, which only recent releases tell apart."""
-    return not hasattr(event, "activity_type") or event.activity_type() == "cpu_op"
+    """Not the profiler's notes on its own work, such as "Activity Buffer Request"."""
+    if hasattr(event, "activity_type"):
+        return bool(event.activity_type() == "cpu_op")
+    return bool(event.device_resource_id())  # older releases put such notes in thread 0
 
 
 def _inputs(event: Any) -> tuple[str, str | None, str, str]:
