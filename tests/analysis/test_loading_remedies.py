@@ -116,13 +116,12 @@ def test_a_slow_line_gets_the_remedy_that_its_runs_show(facts, evidence, words):
     assert words in found.message
 
 
-@pytest.mark.parametrize("library", ["pandas", "polars"])
-def test_a_librarys_lookups_are_to_be_made_at_once_unless_the_line_reads_a_file(library):
+def test_rows_of_a_data_frame_are_to_be_taken_from_arrays_unless_the_line_reads_a_file():
     indexing, reading = (
-        slow_line(lambda n, read=read: {"read": read}, library=library)["loader_starved"].message
+        slow_line(lambda n, read=read: {"read": read}, library="pandas")["loader_starved"].message
         for read in (0, 2 * SAMPLE)
     )
-    assert ("index the arrays" in indexing, "index the arrays" in reading) == (True, False)
+    assert ("to_numpy()" in indexing, "to_numpy()" in reading) == (True, False)
 
 
 def test_ordinary_loading_that_nothing_would_help_is_no_finding():

@@ -75,9 +75,6 @@ def note_line_runs(runs: LineRuns, seen: Evidence) -> str:
 
 def remedy_for_line(context: Context, line: LineCost, seen: Evidence) -> Remedy | None:
     """Where its runs have shown that most of its work is needless."""
-    loop = context.loop
-    around = loop.loading_calls & loop.calls.named(str(line.inside))
-    only_computes = not (_waits(seen) or getattr(seen, "bytes_read", None))
     same, each = getattr(seen, "same_result", None), getattr(seen, "read_per_byte", None) or 0
     if same == "always":
         advice = (
@@ -89,15 +86,17 @@ def remedy_for_line(context: Context, line: LineCost, seen: Evidence) -> Remedy 
             "Read only what a sample needs, from files made smaller beforehand or from a memory "
             "map such as np.load(mmap_mode='r'): that could at best"
         )
+    elif line.library == "pandas" and not _waits(seen) and each < 1:
+        advice = (
+            "pandas is slow a row at a time, so take arrays from it once, with to_numpy() in "
+            "__init__, and index those: that could at best"
+        )
     elif same:
         advice = "Compute it for each sample once, and store it: in later epochs that could at best"
-    elif line.library and only_computes and (around & loop.calls.in_stage("dataset")).any():
-        advice = (
-            f"If {line.library} only looks up or converts data there, do that for all samples at "
-            "once, in __init__, and index the arrays: that could at best"
-        )
     else:
         return None
+    loop = context.loop
+    around = loop.loading_calls & loop.calls.named(str(line.inside))
     left = max(1 - ratio(line.per_step, loop.mean_of(loop.self_time, around)), 0.0)
     saving = seen.saving_without_line = context.predictor.saving(faster(around, left))
     if saving < WORTH_TRYING:
