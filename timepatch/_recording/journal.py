@@ -39,6 +39,8 @@ class Journal:
         # The fields of further rows, one after another, for the ledger. With cold caches, packing
         # a row takes several times as long as this, so they are packed together when sealed.
         self.unpacked: list[int] = []
+        self._notes: list[Note] = []
+        self.note: Callable[[Note], None] = self._notes.append  # with no Python frame to pay for
         self.closed_at: int | None = None
         self.truncated = False
         self.device_times = bytearray()
@@ -55,7 +57,7 @@ class Journal:
         self._lock = threading.RLock()
         self.rows.clear()
         self.unpacked.clear()
-        self._notes: list[Note] = []
+        self._notes.clear()
         self._blocks: list[Block] = []
         self._kinds, self._blocks_counted = Counter[int](), 0
         self._counts_kinds = False
@@ -76,10 +78,6 @@ class Journal:
     def spill_if_due(self) -> None:
         if len(self.rows) + len(self.unpacked) * _BYTES_A_FIELD > self.room:
             self.spill()
-
-    def note(self, note: Note) -> None:
-        if self.closed_at is None:
-            self._notes.append(note)
 
     def word(self, text: str) -> int:
         if text not in self._words:
@@ -174,7 +172,7 @@ class Journal:
             self._seal()
             if self.closed_at is None:
                 self.closed_at = clock.now()
-            self.room = 0
+            self.room, self.note = 0, lambda _: None
 
     def _seal(self) -> None:
         with self._lock:

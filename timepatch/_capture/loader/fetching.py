@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
+from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from timepatch._capture.session import Session
 from timepatch._capture.stopwatch import Stopwatch
 from timepatch._capture.tensors import tensors_in
 from timepatch._faults import warn_of_fault
+from timepatch._patching.patches import Patch
 from timepatch._patching.proxies import unwrapped
 from timepatch._recording import clock
 from timepatch._recording.rows import Fetch
@@ -49,14 +52,12 @@ class Fetching(Probe):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._worker_job: Job | None = None
-        self._map_fetcher: Any = None
         self._was_quick = False  # a worker's last batch
         self.thread = _Thread()
 
     def start(self) -> None:
         if (names := torch_internals.need("the loading of each batch")) is not None:
-            self._map_fetcher = names.MapFetcher
-            self.intercept(names.MapFetcher, "fetch", self._fetch)
+            self.keep(Patch(names.MapFetcher, "fetch", self._timed_by_index).apply())
             self.intercept(names.IterableFetcher, "fetch", self._fetch)
 
     def stop(self) -> None:
@@ -95,23 +96,35 @@ class Fetching(Probe):
             return fetch
         return None
 
-    def _fetch_between_windows(
-        self, original: Callable[..., Any], fetcher: Any, index: list[Any], key: int, task: int
-    ) -> Any:
-        """The short way, which leaves out the batch's CPU time and size."""
-        thread, start = self.thread, clock.now()
-        try:
-            thread.fetching = True
-            batch = original(fetcher, index)
-        finally:
-            thread.fetching = False
-        end = clock.now()
-        fields = key, task, start, end, threading.get_ident(), True, len(index), None, None, None
-        if self._worker_job:
-            thread.unsent, self._was_quick = tuple.__new__(Fetch, fields), end - start < _QUICK
-        else:
-            self.session.journal.note(tuple.__new__(Fetch, fields))
-        return batch
+    def _timed_by_index(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Between windows a quick batch takes a short way, without its CPU time and size."""
+        thread, steps, journal = self.thread, self.session.steps, self.session.journal
+
+        @functools.wraps(original)
+        def fetch(fetcher: Any, index: Any) -> Any:
+            expected = (self._worker_job, -1) if self._worker_job else thread.expected
+            if expected is None or thread.fetching or not self.is_on:
+                return original(fetcher, index)
+            job, task = expected
+            is_quick = self._was_quick if self._worker_job else not steps.reads_cpu_time
+            is_usual = task and type(index) is list and fetcher.auto_collation
+            if journal.times_samples or not (is_quick and is_usual):
+                return self._fetch(original, fetcher, index)
+            start = clock.now()
+            try:
+                thread.fetching = True
+                batch = original(fetcher, index)
+            finally:
+                thread.fetching = False
+            end = clock.now()
+            fields = job.pass_key, task, start, end, get_ident(), True, len(index), None, None, None
+            if self._worker_job:
+                thread.unsent, self._was_quick = tuple.__new__(Fetch, fields), end - start < _QUICK
+            else:
+                journal.note(tuple.__new__(Fetch, fields))
+            return batch
+
+        return fetch
 
     def _fetch(self, original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
         since, thread, session = clock.now(), self.thread, self.session
@@ -119,10 +132,6 @@ class Fetching(Probe):
         if expected is None or thread.fetching:
             return original(fetcher, index)
         (job, task), collate = expected, fetcher.collate_fn
-        if not session.journal.times_samples and type(fetcher) is self._map_fetcher:
-            is_quick = self._was_quick if self._worker_job else not session.steps.reads_cpu_time
-            if is_quick and task and type(index) is list and fetcher.auto_collation:
-                return self._fetch_between_windows(original, fetcher, index, job.pass_key, task)
         batch, made_batch, collated = None, False, None
 
         def timed_collate(samples: Any) -> Any:
@@ -151,7 +160,7 @@ class Fetching(Probe):
                 # One batch's size is enough to predict what workers would cost.
                 is_sized = is_sent or (made_batch and task == 0)
                 tensors, size = _contents(batch) if is_sized else (None, None)
-                where = (job.pass_key, task, start, end, threading.get_ident())
+                where = (job.pass_key, task, start, end, get_ident())
                 fetch = Fetch(*where, made_batch, samples, tensors, size, spent)
                 if self._worker_job:
                     thread.unsent, self._was_quick = fetch, end - start < _QUICK
