@@ -232,6 +232,14 @@ def test_calls_that_wait_are_timed_only_for_tensors_on_the_device(simulation):
     assert counts(recorder) == {f"Tensor.{name}": 1 for name in names}
 
 
+def test_reading_a_tensor_on_the_host_goes_through_no_wrapper(simulation):
+    on_host = torch.ones(())
+    plain = type(on_host.item)
+    with profile(Kernel()):
+        assert (type(on_host.item), type(on_host.tolist)) == (plain, plain)
+        assert type(X[0].item) is not plain
+
+
 def test_compiled_code_traces_through_the_tensor_patches(simulation):
     convert = torch.compile(
         lambda x: x.to(torch.float64).cpu() * 2, backend="eager", fullgraph=True

@@ -75,6 +75,10 @@ class Transfers(Probe):
         """`Tensor.to` itself stays what it was: `__torch_function__` tables are keyed by it."""
         if tensor is None or is_compiling():
             return method
+        if name in _READS:  # Adam reads each parameter's count of steps, on the host, twice a step
+            with torch_internals.plain_tensor(tensor):
+                if self._device.clock.device_of(tensor) is None:
+                    return method
         return callable_proxy(method, functools.partial(self._call, name, method, tensor))
 
     def _call(self, name: str, method: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
