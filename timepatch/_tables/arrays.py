@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+Narrow = NDArray[np.signedinteger[Any]]  # positions or codes, in fewer bits to save memory
 Flags = NDArray[np.bool_]
 Numbers = Floats | Integers
 Columns = dict[str, Integers]
@@ -125,6 +126,12 @@ def positions(keys: Numbers, wanted: Numbers) -> Integers:
     order = np.argsort(keys, kind="stable")
     found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
     return np.where(keys[found] == wanted, found, NONE)
+
+
+def compact(column: NDArray[Any]) -> NDArray[Any]:
+    """A column whose values are all alike takes no room, but can no longer be changed."""
+    is_constant = len(column) and (column == column[0]).all()
+    return np.broadcast_to(column[0], len(column)) if is_constant else column
 
 
 def numbered(*columns: Numbers | Flags) -> Integers:

@@ -36,18 +36,22 @@ def build(snapshot: Snapshot) -> Recording:
     timeline = Timeline(run)
     loads = Loads(run, timeline)
     operator_calls, kernels = operator_calls_and_kernels(run, timeline)
+    steps = _table(run, step_columns(run, timeline), schema.STEPS)
+    lines, environment = lines_table(run, timeline, loads), build_environment(run)
+    for process in run.processes:
+        del process.segments  # only steps and lines need them, and the calls need their room
     recording = Recording(
-        environment=build_environment(run),
-        calls=calls_table(run, timeline, loads),
+        environment=environment,
         batches=_table(run, _batches(run, loads), schema.BATCHES),
-        steps=_table(run, step_columns(run, timeline), schema.STEPS),
+        steps=steps,
         epochs=_table(run, _epochs(run, loads), schema.EPOCHS),
         events=events_table(run, timeline, loads),
         layers=layers_table(run),
-        lines=lines_table(run, timeline, loads),
+        lines=lines,
         operator_calls=operator_calls,
         kernels=kernels,
         exchanges=exchanges_table(run, timeline, loads),
+        calls=calls_table(run, timeline, loads),
     )
     return with_kernel_times(recording)
 
@@ -64,15 +68,16 @@ def build_environment(run: Run) -> dict[str, Any]:
 
 
 def _sites_called(run: Run) -> set[int]:
-    calls = {process: process.calls for process in run.processes}
+    counts = {process: ~process.calls.recomputing for process in run.processes}
     if run.snapshot.skip:  # what ran only in the skipped steps doesn't count
         timeline = Timeline(run)
         loads = Loads(run, timeline)
-        calls = {process: shown_calls(timeline, loads, process)[0] for process in calls}
+        for process in counts:
+            counts[process] &= shown_calls(timeline, loads, process)
     return {
         site
-        for process, own in calls.items()
-        for site in run.site_of(process, np.unique(own.site[~own.recomputing])).tolist()
+        for process, own in counts.items()
+        for site in run.site_of(process, np.unique(process.calls.site[own])).tolist()
     }
 
 

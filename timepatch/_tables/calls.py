@@ -2,99 +2,60 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from timepatch._recording import rows as raw
 from timepatch._tables.arrays import (
     FOREVER,
     NONE,
+    Columns,
     Flags,
     Integers,
+    Narrow,
+    compact,
     inherited,
     pick,
     positions,
     sums,
 )
-from timepatch._tables.segments import UNMEASURED, Segments
+from timepatch._tables.segments import UNMEASURED, ProcessCalls, Segments
 
 
-@dataclass
-class ProcessCalls:
-    """One process's calls, in nanoseconds. `parent` is a position in these same arrays."""
-
-    site: Integers
-    is_layer_backward: NDArray[np.bool_]
-    recomputing: NDArray[np.bool_]
-    device: Integers
-    error: Integers
-    start: Integers
-    duration: Integers
-    self_time: Integers
-    device_time: Integers
-    overhead: Integers
-    outside: Integers
-    index: Integers
-    thread: Integers
-    parent: Integers
-
-    def keep(self, rows: Integers) -> None:
-        """Only these calls, in this order. An orphan goes to its nearest remaining ancestor."""
-        position = np.full(len(self.start), NONE)
-        position[rows] = np.arange(len(rows))
-        position = inherited(position, self.parent, NONE)
-        for name, column in vars(self).items():
-            setattr(self, name, column[rows])
-        self.parent = pick(position, self.parent)
-
-    def extend(self, others: ProcessCalls) -> None:
-        for name, column in vars(self).items():
-            setattr(self, name, np.concatenate([column, getattr(others, name)]))
-
-
-def join(segments: Segments) -> ProcessCalls:
+def join(segments: Segments, calls: ProcessCalls) -> None:
+    """`calls` begins with a row for each segment, and ends with one for each call."""
     kind = segments.kind
-    calls = ProcessCalls(
-        site=segments.site,
-        is_layer_backward=np.zeros(len(kind), bool),
-        recomputing=segments.recomputing,
-        device=segments.device,
-        error=segments.error,
-        start=segments.start,
-        duration=segments.end - segments.start,
-        self_time=segments.self_time,
-        device_time=segments.device_time,
-        overhead=segments.overhead,
-        outside=segments.outside,
-        index=np.where(kind == raw.CALL, segments.key, raw.NO_KEY),
-        thread=segments.thread,
-        parent=segments.parent,
-    )
-    is_part = (kind == raw.NODE) | ((kind >= raw.EDGE) & (kind <= raw.LAST_SLICE))
-    if is_part.any():
-        _join_parts(segments, calls, whole=~is_part)
-    calls.overhead = np.minimum(calls.overhead, calls.self_time)
-    return calls
+    is_whole = (kind != raw.NODE) & ((kind < raw.EDGE) | (kind > raw.LAST_SLICE))
+    added: Columns = {}
+    if not is_whole.all():
+        _join_edges(segments, calls)
+        is_whole[_join_slices(segments, calls)] = True
+        added = _backward_layers(segments, calls)
+    calls.key[kind != raw.CALL] = raw.NO_KEY
+    if not is_whole.all():
+        _keep(calls, is_whole, added)
+    np.maximum(calls.self_time, 0, out=calls.self_time)
+    np.minimum(calls.overhead, calls.self_time, out=calls.overhead)
 
 
-def _join_parts(segments: Segments, calls: ProcessCalls, whole: Flags) -> None:
-    for name in ("error", "self_time", "overhead", "outside"):  # the segments keep theirs
-        setattr(calls, name, getattr(calls, name).copy())
-    _join_edges(segments, calls)
-    whole[_join_slices(segments, calls)] = True
-    _add_backward_layers(segments, calls)
-    added = np.arange(len(whole), len(calls.start))
-    calls.keep(np.concatenate([np.flatnonzero(whole), added]))
-    calls.self_time = calls.self_time.clip(min=0)
+def _keep(calls: ProcessCalls, chosen: Flags, added: Columns) -> None:
+    """Only these calls, and then those added. An orphan goes to its nearest remaining ancestor."""
+    parent = np.concatenate([calls.parent, added.pop("parent", calls.parent[:0])])
+    stays = np.append(chosen, np.ones(len(parent) - len(chosen), bool))
+    position = inherited(np.where(stays, np.cumsum(stays) - 1, NONE), parent, NONE)
+    calls.parent = pick(position, parent[stays]).astype(np.int32)
+    del parent, position
+    for name in [name for name in vars(calls) if name != "parent"]:
+        column = getattr(calls, name)[chosen]
+        if added:
+            column = np.concatenate([column, added.pop(name)])
+        setattr(calls, name, column if name in ("self_time", "overhead") else compact(column))
 
 
 def _redirect_children(calls: ProcessCalls, parts: Integers, into: Integers) -> None:
     target = np.arange(len(calls.start))
     target[parts] = into
-    calls.parent = pick(target, calls.parent)
+    calls.parent = pick(target, calls.parent).astype(np.int32)
 
 
 def _join_edges(segments: Segments, calls: ProcessCalls) -> None:
@@ -104,7 +65,7 @@ def _join_edges(segments: Segments, calls: ProcessCalls) -> None:
     rows = np.flatnonzero((segments.kind == raw.EDGE) | (segments.kind == raw.ITEM))
     rows = rows[np.argsort(segments.start[rows], kind="stable")]
     is_item = segments.kind[rows] == raw.ITEM
-    items = pd.Series(np.where(is_item, rows, np.nan)).groupby(segments.key[rows])
+    items = pd.Series(np.where(is_item, rows, np.nan)).groupby(calls.key[rows])
     nearest = items.ffill().fillna(items.bfill()).fillna(NONE).to_numpy().astype(np.int64)
     joins = ~is_item & (nearest != NONE)
     edges, into = rows[joins], nearest[joins]
@@ -118,12 +79,12 @@ def _join_slices(segments: Segments, calls: ProcessCalls) -> Integers:
     last = np.flatnonzero(segments.kind == raw.LAST_SLICE)
     rows = np.flatnonzero((segments.kind == raw.SLICE) | (segments.kind == raw.LAST_SLICE))
     rows = rows[np.argsort(segments.start[rows], kind="stable")]
-    first = rows[positions(segments.key[rows], segments.key[last])]
+    first = rows[positions(calls.key[rows], calls.key[last])]
     if not len(first):
         return first
     calls.duration[first] = segments.end[last] - segments.start[first]
-    calls.error[first] = segments.error[last]
-    into = pick(first, positions(segments.key[first], segments.key[rows]))
+    calls.error[first] = calls.error[last]
+    into = pick(first, positions(calls.key[first], calls.key[rows]))
     _redirect_children(calls, rows[into != NONE], into[into != NONE])
     for column in (calls.overhead, calls.outside):
         column[first] = sums(into, column[rows], len(column))[first]
@@ -131,6 +92,7 @@ def _join_slices(segments: Segments, calls: ProcessCalls) -> Integers:
     is_call = np.ones(len(calls.start), bool)
     is_call[rows], is_call[first] = False, True
     parents = np.setdiff1d(np.concatenate([first, calls.parent[first]]), [NONE])
+    parents = parents[segments.kind[parents] != raw.NODE]  # which are no calls
     children = np.flatnonzero(is_call & np.isin(calls.parent, parents))
     children = children[np.argsort(calls.start[children], kind="stable")]
     ends, parent = calls.start + calls.duration, calls.parent[children]
@@ -141,72 +103,103 @@ def _join_slices(segments: Segments, calls: ProcessCalls) -> Integers:
     return first
 
 
-def _add_backward_layers(segments: Segments, calls: ProcessCalls) -> None:
-    """Append a call for each layer call in each backward pass, nested as the forward calls were."""
+def _backward_layers(segments: Segments, calls: ProcessCalls) -> Columns:
+    """A new call for each layer call in each backward pass, nested as the forward calls were."""
     count, kind = len(segments.start), segments.kind
-    layers, passes = np.flatnonzero(kind == raw.LAYER), np.flatnonzero(kind == raw.BACKWARD)
-    nodes = np.flatnonzero(kind == raw.NODE)
-    made_by = pick(layers, positions(segments.key[layers], segments.key[nodes]))
-    ran_in = pick(passes, positions(segments.key[passes], segments.site[nodes]))
-    known = (made_by != NONE) & (ran_in != NONE)
-    nodes, made_by, ran_in = nodes[known], made_by[known], ran_in[known]
+    nodes, made_by, ran_in = _known_nodes(segments, calls)
     if not len(nodes):
-        return
-
-    # The layer call that each one was made in. A recomputed one is made in a node of that call.
-    stands_for = np.where(kind == raw.LAYER, np.arange(count), NONE)
-    stands_for[nodes] = made_by
-    outer_layer = pick(inherited(stands_for, segments.parent, NONE), segments.parent)
-
-    pairs = frontier = np.unique(ran_in * count + made_by)
-    while len(frontier):
-        outer = outer_layer[frontier % count]
-        frontier = np.setdiff1d((frontier - frontier % count + outer)[outer != NONE], pairs)
-        pairs = np.union1d(pairs, frontier)
-    pass_of, layer_of = np.divmod(pairs, count)
-    outer = outer_layer[layer_of]
-    above = np.where(outer == NONE, NONE, np.searchsorted(pairs, pass_of * count + outer))
-    row = np.searchsorted(pairs, ran_in * count + made_by)
+        return {}
+    pass_of, layer_of, above, row = _pairs(segments, nodes, made_by, ran_in)
+    del made_by, ran_in
+    size = len(pass_of)
 
     # Recomputation, and the nodes that follow from it, are not the cost of the node they ran in.
+    is_node = kind == raw.NODE
     guests = np.flatnonzero(
-        ((kind == raw.NODE) | segments.recomputing) & (pick(kind, segments.parent) == raw.NODE)
+        (is_node | calls.recomputing) & np.append(is_node, False)[segments.parent]
     )
-
-    hosted = sums(segments.parent[guests], np.maximum(calls.duration[guests], 0), count)
-    duration = sums(row, np.maximum(calls.duration - hosted, 0)[nodes], len(pairs))
-    start = np.full(len(pairs), FOREVER)
+    hosted = sums(segments.parent[guests], np.maximum(calls.duration[guests], 0), count)[nodes]
+    unhosted: Integers = np.maximum(calls.duration[nodes] - hosted, 0)
+    duration = sums(row, unhosted, size)
+    del hosted, unhosted
+    start = np.full(size, FOREVER)
     np.minimum.at(start, row, segments.start[nodes])
     for level in _deepest_first(above):
         np.minimum.at(start, above[level], start[level])
         np.add.at(duration, above[level], duration[level])
 
     _redirect_children(calls, nodes, count + row)
-    recomputed = guests[segments.recomputing[guests]]
+    recomputed = guests[calls.recomputing[guests]]
     host = positions(nodes, segments.parent[recomputed])
-    calls.parent[recomputed] = pick(ran_in, host)
-    added = ProcessCalls(
-        site=segments.site[layer_of],
-        is_layer_backward=np.ones(len(pairs), bool),
-        recomputing=np.zeros(len(pairs), bool),
-        device=segments.device[layer_of],
-        error=np.zeros(len(pairs), np.int64),
-        start=start,
-        duration=duration,
-        self_time=sums(row, segments.self_time[nodes], len(pairs)),
-        device_time=np.full(len(pairs), UNMEASURED),
-        overhead=sums(row, segments.overhead[nodes], len(pairs)),
-        outside=np.zeros(len(pairs), np.int64),
-        index=np.full(len(pairs), raw.NO_KEY),
-        thread=segments.thread[pass_of],
-        parent=np.where(above == NONE, pass_of, count + above),
-    )
-    calls.extend(added)
+    calls.parent[recomputed] = pick(pass_of, pick(row, host))
+    parent: Narrow = np.where(above == NONE, pass_of, count + above).astype(np.int32)
 
     # The pass loses its layers' time, and that of the recomputation which has moved up to it.
-    is_node = np.concatenate([kind == raw.NODE, np.zeros(len(pairs), bool)])
-    inner = sums(np.where(is_node, NONE, calls.parent), calls.duration, len(calls.start))
-    calls.self_time[passes] = np.maximum(calls.duration - inner, 0)[passes]
+    passes = np.flatnonzero(kind == raw.BACKWARD)
+    inner = sums(np.where(is_node, NONE, calls.parent), calls.duration, count + size)[passes]
+    inner += sums(parent, duration, count + size)[passes]
+    calls.self_time[passes] = np.maximum(calls.duration[passes] - inner, 0)
+    return {
+        "site": segments.site[layer_of],
+        "is_layer_backward": np.broadcast_to(True, size),
+        "recomputing": np.broadcast_to(False, size),
+        "device": calls.device[layer_of],
+        "error": np.zeros(size, calls.error.dtype),
+        "start": start,
+        "duration": duration,
+        "self_time": sums(row, calls.self_time[nodes], size),
+        "device_time": np.broadcast_to(UNMEASURED, size),
+        "overhead": sums(row, calls.overhead[nodes], size),
+        "outside": np.broadcast_to(0, size),
+        "key": np.broadcast_to(raw.NO_KEY, size),
+        "thread": compact(segments.thread[pass_of]),
+        "parent": parent,
+    }
+
+
+def _known_nodes(segments: Segments, calls: ProcessCalls) -> tuple[Integers, Integers, Integers]:
+    """Autograd's nodes, the layer call that made each, and the backward pass that it ran in."""
+    layers, passes, nodes = (
+        np.flatnonzero(segments.kind == kind) for kind in (raw.LAYER, raw.BACKWARD, raw.NODE)
+    )
+    made_by = pick(layers, positions(calls.key[layers], calls.key[nodes]))
+    ran_in = pick(passes, positions(calls.key[passes], segments.site[nodes]))
+    known = (made_by != NONE) & (ran_in != NONE)
+    return nodes[known], made_by[known], ran_in[known]
+
+
+def _pairs(
+    segments: Segments, nodes: Integers, made_by: Integers, ran_in: Integers
+) -> tuple[Integers, Integers, Integers, Integers]:
+    """Each pair of a pass and a layer call that has nodes in it, or whose inner calls have.
+
+    Gives each pair's pass, its layer call and the pair around it, and then each node's pair.
+    """
+    count = len(segments.start)
+    # The layer call that each one was made in. A recomputed one is made in a node of that call.
+    stands_for = np.where(segments.kind == raw.LAYER, np.arange(count, dtype=np.int32), NONE)
+    stands_for[nodes] = made_by
+    outer_layer = pick(inherited(stands_for, segments.parent, NONE), segments.parent)
+    del stands_for
+
+    pairs = frontier = _distinct(ran_in * count + made_by)
+    while len(frontier):
+        outer = outer_layer[frontier % count]
+        frontier = _distinct((frontier - frontier % count + outer)[outer != NONE])
+        frontier = frontier[pick(pairs, np.searchsorted(pairs, frontier)) != frontier]
+        pairs = np.sort(np.concatenate([pairs, frontier]), kind="stable")
+    row = np.searchsorted(pairs, ran_in * count + made_by)
+    pass_of, layer_of = np.divmod(pairs, count)
+    outer = outer_layer[layer_of]
+    above = np.where(outer == NONE, NONE, np.searchsorted(pairs, pass_of * count + outer))
+    return pass_of, layer_of, above, row
+
+
+def _distinct(values: Integers) -> Integers:
+    """As `np.unique`, whose hash table is slow and large where few values are alike."""
+    ordered = np.sort(values)
+    distinct: Integers = ordered[np.diff(ordered, prepend=NONE) != 0]
+    return distinct
 
 
 def _deepest_first(parent: Integers) -> list[Integers]:

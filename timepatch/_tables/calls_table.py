@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +11,7 @@ import pandas as pd
 from timepatch._recording.rows import NO_KEY
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables import schema, slices
-from timepatch._tables.arrays import NONE, Integers, inherited, pick
-from timepatch._tables.calls import ProcessCalls
+from timepatch._tables.arrays import NONE, Flags, Integers, Narrow, inherited, pick
 from timepatch._tables.labels import as_text
 from timepatch._tables.loads import Loads
 from timepatch._tables.packing import Packed, as_flags, as_integers, as_seconds
@@ -25,20 +23,17 @@ from timepatch._tables.timeline import Timeline
 def calls_table(run: Run, timeline: Timeline, loads: Loads) -> slices.CallSlices:
     """A run can have millions of calls, so they are kept packed, and given out in slices."""
     labeller = _Labeller(run, timeline, loads)
-    shown = {process: shown_calls(timeline, loads, process) for process in run.processes}
-    order = np.argsort(np.concatenate([calls.start for calls, _ in shown.values()]), kind="stable")
-    ids = np.empty_like(order)
-    ids[order] = np.arange(len(order))
+    ids, count = _ids(run, timeline, loads)
+    columns = [labeller.columns(process, own_ids) for process, own_ids in ids.items()]
+    column = np.empty(count + 1, np.int64)  # NONE writes to the spare place at the end
     if run.snapshot.environment["truncated"]:  # a block of layers has a row, but took no event
-        order = order[: run.snapshot.limit]
-
-    own_ids = np.split(ids, np.cumsum([len(load) for _, load in shown.values()]))
-    columns = [labeller.columns(p, *shown[p], own_ids[at]) for at, p in enumerate(run.processes)]
+        count = min(count, run.snapshot.limit)
     packed = {}
-    for of_processes in zip(*columns, strict=True):
-        names, values = zip(*of_processes, strict=True)
-        packed[names[0]] = Packed(np.concatenate(values)[order])
-    texts, count = labeller.texts, len(order)
+    for _ in schema.CALLS:
+        for own_ids, own_columns in zip(ids.values(), columns, strict=True):
+            name, column[own_ids] = next(own_columns)
+        packed[name] = Packed(column[:count])
+    texts = labeller.texts
 
     def in_slices() -> Iterator[pd.DataFrame]:
         for first in range(0, count, slices.SLICE_ROWS):
@@ -49,23 +44,31 @@ def calls_table(run: Run, timeline: Timeline, loads: Loads) -> slices.CallSlices
     return in_slices
 
 
-def shown_calls(
-    timeline: Timeline, loads: Loads, process: Process
-) -> tuple[ProcessCalls, Integers]:
-    """The calls that lie in the recorded steps, and the load that each was part of."""
-    calls = process.calls
-    load = np.maximum(
+def shown_calls(timeline: Timeline, loads: Loads, process: Process) -> Flags:
+    """Which calls lie in the recorded steps."""
+    middle = process.calls.start + process.calls.duration // 2
+    in_range = (middle >= timeline.opens) & (middle <= timeline.closes)
+    load = _load_of_calls(loads, process)
+    return np.where(load == NONE, in_range, np.append(loads.shown, False)[load])
+
+
+def _load_of_calls(loads: Loads, process: Process) -> Narrow:
+    load: Narrow = np.maximum(
         pick(loads.of_fetch[process], process.call_fetch),
         pick(loads.of_request[process], process.call_request),
-    )
-    middle = calls.start + calls.duration // 2
-    in_range = (middle >= timeline.opens) & (middle <= timeline.closes)
-    is_shown = np.where(load == NONE, in_range, np.append(loads.shown, False)[load])
-    if is_shown.all():
-        return calls, load
-    calls = copy.copy(calls)
-    calls.keep(np.flatnonzero(is_shown))
-    return calls, load[is_shown]
+    ).astype(np.int32)
+    return load
+
+
+def _ids(run: Run, timeline: Timeline, loads: Loads) -> tuple[dict[Process, Narrow], int]:
+    """Each call's row in the table, or NONE if it is not shown, and the number of rows."""
+    is_shown = np.concatenate([shown_calls(timeline, loads, p) for p in run.processes])
+    order = np.argsort(np.concatenate([p.calls.start for p in run.processes]), kind="stable")
+    order = order[is_shown[order]]
+    ids = np.full(len(is_shown), NONE, np.int32)
+    ids[order] = np.arange(len(order))
+    cuts = np.cumsum([len(process.calls.start) for process in run.processes[:-1]], dtype=int)
+    return dict(zip(run.processes, np.split(ids, cuts), strict=True)), len(order)
 
 
 class _Labeller:
@@ -85,13 +88,13 @@ class _Labeller:
         self._workers = {p: NONE if p.worker is None else p.worker for p in run.processes}
         self._workers |= {process: number for number, process in enumerate(strangers)}
 
-    def columns(
-        self, process: Process, calls: ProcessCalls, load: Integers, ids: Integers
-    ) -> Iterator[tuple[str, Integers]]:
+    def columns(self, process: Process, ids: Narrow) -> Iterator[tuple[str, Integers]]:
         """One at a time, so that each can be packed before the next is made."""
-        run, timeline, loads = self._run, self._timeline, self._loads
+        run, calls = self._run, process.calls
+        yield from self._what_for(process)  # first, since it takes the most room
+        yield from self._what_ran(process, ids != NONE)
         yield "id", ids
-        yield "parent", pick(ids, calls.parent)
+        yield "parent", pick(inherited(ids, calls.parent, NONE), calls.parent)
         yield "start", calls.start - run.snapshot.start
         for name in ("duration", "self_time", "device_time", "thread"):
             yield name, getattr(calls, name)
@@ -102,16 +105,19 @@ class _Labeller:
         words = np.array([NONE] + [self._words.index(word) for word in process.words[1:]])
         yield "device", words[calls.device]
         yield "error", words[calls.error]
-        yield from self._what_ran(process, calls)
 
+    def _what_for(self, process: Process) -> Iterator[tuple[str, Integers]]:
+        run, timeline, loads, calls = self._run, self._timeline, self._loads, process.calls
+        load = _load_of_calls(loads, process)
         yield "consumed", pick(loads.consumed.astype(np.int64), load)
-        step = pick(loads.step, load)
         if process is run.main:  # a call of the loop takes the first batch of its step
-            in_loop = timeline.step_of(calls.start, calls.duration)
+            step: Narrow = timeline.step_of(calls.start, calls.duration).astype(np.int32)
+            yield "step", np.where(load == NONE, step, pick(loads.step, load))
             first_loads = pick(loads.of_request[process], timeline.steps["first_request"])
-            step = np.where(load == NONE, in_loop, step)
-            load = np.where(load == NONE, pick(first_loads, in_loop), load)
-        yield "step", step
+            np.copyto(load, pick(first_loads, step), where=load == NONE)
+            del step
+        else:
+            yield "step", pick(loads.step, load)
         yield "batch", pick(loads.batch, load)
         source = pick(loads.source, load)
         yield "epoch", pick(run.pass_epochs, source)
@@ -119,12 +125,14 @@ class _Labeller:
             source = np.where(source == NONE, process.fetch_pass.max(initial=NONE), source)
         yield "loader", source
 
-    def _what_ran(self, process: Process, calls: ProcessCalls) -> Iterator[tuple[str, Integers]]:
+    def _what_ran(self, process: Process, is_shown: Flags) -> Iterator[tuple[str, Integers]]:
+        calls = process.calls
         site = self._run.site_of(process, calls.site)
         yield "name", site * 2 + calls.recomputing
-        stage = np.where(calls.is_layer_backward, STAGE["backward"], self._run.stages[site])
+        stage: Narrow = self._run.stages.astype(np.int8)[site]
+        stage[calls.is_layer_backward] = STAGE["backward"]
         yield "stage", stage
-        index = np.where(stage == STAGE["dataset"], calls.index, NO_KEY)
+        index = np.where(is_shown & (stage == STAGE["dataset"]), calls.key, NO_KEY)
         yield "sample_index", inherited(index, calls.parent, NO_KEY)
 
 

@@ -31,7 +31,8 @@ def containing(starts: Integers, ends: Integers, times: Integers) -> Integers:
     if not len(starts):
         return np.full(len(times), NONE)
     position = np.searchsorted(starts, times, side="right") - 1
-    return np.where((position >= 0) & (times < ends[position]), position, NONE)
+    position[times >= ends[position]] = NONE
+    return position
 
 
 class Coverage:

@@ -57,21 +57,15 @@ class ThreadCalls(NamedTuple):
     kept: NDArray[np.float64]  # the share of its self time that is not our timers' cost
 
     @classmethod
-    def on_thread(cls, segments: Segments, thread: int, backward: int) -> ThreadCalls:
+    def during(
+        cls, span: tuple[int, int], segments: Segments, on_thread: Flags, backward: int
+    ) -> ThreadCalls:
         """Autograd's nodes have no site, and are given that of the whole pass."""
-        rows = np.flatnonzero(segments.thread == thread)
+        rows = np.flatnonzero(on_thread & (segments.start <= span[1]) & (segments.end >= span[0]))
         # What autograd's own threads ran counts as this thread's, so its rows may lie apart.
         parent = positions(rows, segments.parent[rows])
-        site = np.where(segments.kind[rows] == NODE, backward, segments.site[rows])
-        kept = 1 - segments.overhead[rows] / np.maximum(segments.self_time[rows], 1)
-        return cls(segments.start[rows], segments.end[rows], parent, site, kept.clip(0, 1))
-
-    def during(self, span: tuple[int, int]) -> ThreadCalls:
-        rows = np.flatnonzero((self.start <= span[1]) & (self.end >= span[0]))
-        parent = positions(rows, self.parent[rows])
-        return ThreadCalls(
-            self.start[rows], self.end[rows], parent, self.site[rows], self.kept[rows]
-        )
+        site = np.where(segments.kind[rows] == NODE, backward, segments.site[rows]).astype(np.int64)
+        return cls(segments.start[rows], segments.end[rows], parent, site, segments.kept[rows])
 
     def innermost(self, times: Integers) -> Integers:
         # Of edges at one moment, ends come first, the inner before the outer.

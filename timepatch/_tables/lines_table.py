@@ -146,15 +146,17 @@ def _times_on(
     layers have none of the user's.
     """
     times = np.maximum.accumulate(marks["time"])
-    calls = ThreadCalls.on_thread(process.segments, thread, _BACKWARD)
-    cuts = np.sort(calls.start)[_CALLS_AT_ONCE::_CALLS_AT_ONCE].tolist()
+    segments = process.segments
+    on_thread = segments.thread == thread
+    cuts = np.sort(segments.start[on_thread])[_CALLS_AT_ONCE::_CALLS_AT_ONCE].tolist()
     with_lines = np.array([NONE])
     for span in itertools.pairwise([0, *cuts, FOREVER]):
         first, last = np.searchsorted(times, span, side="right")
         during = slice(np.searchsorted(steps.ends, span[0]), np.searchsorted(steps.starts, span[1]))
         some, those = marks[max(first - 1, 0) : last + 1], StepTimes(*(c[during] for c in steps))
         if len(some) > 1 and len(those.step):
-            table = line_times(some, calls.during(span), those, span)
+            calls = ThreadCalls.during(span, segments, on_thread, _BACKWARD)
+            table = line_times(some, calls, those, span)
             with_lines = np.union1d(with_lines, table["site"][table["line"] != NO_LINE])
             yield rows_of(table, np.isin(table["site"], with_lines) & _is_kept(process, table))
 

@@ -23,17 +23,19 @@ class Packed:
     def __init__(self, values: NDArray[Any]) -> None:
         values = values.astype(np.int64, copy=False)
         is_known = values != MISSING
-        known = values[is_known]
-        self._has_missing = len(known) < len(values)
-        least, most = (int(known.min()), int(known.max())) if len(known) else (1, 0)
+        self._has_missing = not is_known.all()
+        least, most = 1, 0
+        if is_known.any():
+            most = int(values.max())
+            least = int(values.min(where=is_known, initial=most))
         self._zero = least - self._has_missing  # where some are missing, code 0 stands for them
         largest = max(most - self._zero, 0)
         self._codes: NDArray[Any]
         if largest == 0:
             self._codes = np.broadcast_to(np.uint8(0), len(values))
         elif largest < 2**32:
-            codes = np.where(is_known, values - self._zero, 0)
-            self._codes = codes.astype(np.min_scalar_type(largest))
+            self._codes = np.zeros(len(values), np.min_scalar_type(largest))
+            np.subtract(values, self._zero, out=self._codes, where=is_known, casting="unsafe")
         else:
             self._codes, self._zero, self._has_missing = values.copy(), 0, False
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from timepatch._recording.rows import Block, Fetch, Request, Site
 from timepatch._recording.stages import COMPUTE_STAGES, STAGES
@@ -15,17 +16,19 @@ from timepatch._tables.arrays import (
     NONE,
     Flags,
     Integers,
+    Narrow,
+    compact,
     groups,
     inherited,
     pick,
     positions,
     sums,
 )
-from timepatch._tables.calls import ProcessCalls, join
+from timepatch._tables.calls import join
 from timepatch._tables.intervals import containing
 from timepatch._tables.notes import Notes, as_columns, cpu_columns
 from timepatch._tables.packing import MISSING
-from timepatch._tables.segments import Readings, Source, unpack
+from timepatch._tables.segments import ProcessCalls, Readings, Source, readings_of, unpack
 
 STAGE = {name: code for code, name in enumerate(STAGES)}
 
@@ -57,8 +60,9 @@ class Process:
         self.has_costs = any(block.costs for block in blocks)  # whether our own cost was measured
         times = np.frombuffer(device_times, np.int64).reshape(-1, 3)
         self.source = Source(blocks, [*shared, *self.own_sites], len(shared), times)
-        self.segments, self._readings = unpack(self.source)
-        self.calls = join(self.segments)
+        self._readings = readings_of(self.source)
+        self.segments, self.calls = unpack(self.source)
+        join(self.segments, self.calls)
 
         self.requests = as_columns(Request._fields, notes.requests)
         self.fetches = as_columns(Fetch._fields, notes.fetches)
@@ -91,11 +95,9 @@ class Process:
     def passes_used(self) -> Integers:
         """The positions of the passes in which something timed ran."""
         works = self._stage != STAGE["wait"]
-        used = np.maximum(
-            pick(self.fetch_pass, self.call_fetch[works]),
-            pick(self.request_pass, self.call_request[works]),
-        )
-        return np.flatnonzero(np.bincount(used + 1)[1:])
+        fetches, requests = (pd.unique(of[works]) for of in (self.call_fetch, self.call_request))
+        used = np.append(pick(self.fetch_pass, fetches), pick(self.request_pass, requests))
+        return np.setdiff1d(used, [NONE])
 
     def computes(self) -> Flags:
         """Which calls are forward, backward or an update, and no part of loading."""
@@ -132,8 +134,9 @@ class Process:
         one_thread_fetches = bool((threads == threads[:1]).all())
         return self.worker is not None or (one_thread_fetches and self._stage <= STAGE["collate"])
 
-    def _fetch_at(self, times: Integers, threads: Integers, any_thread: Flags | bool) -> Integers:
-        fetches, found = np.flatnonzero(self.fetch_pass != NONE), np.full(len(times), NONE)
+    def _fetch_at(self, times: Integers, threads: Integers, any_thread: Flags | bool) -> Narrow:
+        fetches = np.flatnonzero(self.fetch_pass != NONE).astype(np.int32)
+        found = np.full(len(times), NONE, np.int32)
         fetches = fetches[np.argsort(self.fetches["start"][fetches], kind="stable")]
         for thread, rows in groups(self.fetches["thread"][fetches]).items():
             own = fetches[rows]
@@ -141,7 +144,7 @@ class Process:
             found = np.where((at != NONE) & ((threads == thread) | any_thread), own[at], found)
         return found
 
-    def _tie(self) -> tuple[Integers, Integers]:
+    def _tie(self) -> tuple[Narrow, Narrow]:
         if not self.is_wait.any():
             return self._during_fetch, np.broadcast_to(NONE, len(self._during_fetch))
         requests, waits = np.flatnonzero(self.is_wait), np.flatnonzero(self._stage == STAGE["wait"])
@@ -150,4 +153,4 @@ class Process:
         note = self._during_fetch.copy()
         note[waits] = np.where(asked == NONE, NONE, -2 - asked)
         note = inherited(note, self.calls.parent, NONE)
-        return np.maximum(note, NONE), np.maximum(-2 - note, NONE)
+        return compact(np.maximum(note, NONE)), compact(np.maximum(-2 - note, NONE))

@@ -71,7 +71,7 @@ def _stage_times(run: Run, timeline: Timeline) -> Columns:
     uncounted = run.pass_loaders[~run.pass_counts]
     segments = run.main.segments
     is_node = segments.kind == NODE
-    stages = run.stages[run.site_of(run.main, np.where(is_node, 0, segments.site))]
+    stages = run.stages.astype(np.int8)[run.site_of(run.main, np.where(is_node, 0, segments.site))]
     stages[is_node] = STAGE["backward"]
     on_loop = segments.thread == timeline.loop_thread
     on_loop &= ~((stages == STAGE["wait"]) & np.isin(segments.site, uncounted))

@@ -64,8 +64,10 @@ class Timeline:
         step = containing(self.starts, self.ends, start + duration // 2)
         if not len(self.starts):
             return step
-        earlier, later = self._earlier_starts[step], self._later_ends[step + 1]
-        return np.where((start <= earlier) | (start + duration >= later), NONE, step)
+        holds_another = start <= self._earlier_starts[step]
+        holds_another |= self._later_ends[step + 1] <= start + duration
+        step[holds_another] = NONE
+        return step
 
     def _cut(self, asked: Integers, begun: Integers) -> list[Step]:
         """`asked` are the loop's requests, and `begun` the starts of the calls that compute."""
