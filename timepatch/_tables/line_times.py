@@ -228,6 +228,17 @@ def rows_of(table: Columns, rows: Integers | Flags) -> Columns:
     return {name: column[rows] for name, column in table.items()}
 
 
+def keep_rows(table: Columns, rows: Integers | Flags) -> None:
+    """In place and a column at a time, so that a long run's table is never held twice."""
+    for name, column in table.items():
+        table[name] = column[rows]
+
+
+def drained(chunks: list[Columns]) -> Columns:
+    """The chunks joined. Each column is taken out of them, so that none is held twice."""
+    return {name: np.concatenate([each.pop(name) for each in chunks]) for name in list(chunks[0])}
+
+
 def added_up(table: Columns, keys: tuple[str, ...]) -> Columns:
     """A row for each distinct value of the keys, with the sums of `time`, `total` and `runs`."""
     group = numbered(*(table[key] for key in keys))

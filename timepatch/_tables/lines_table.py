@@ -21,12 +21,14 @@ from timepatch._tables.line_times import (
     StepTimes,
     ThreadCalls,
     added_up,
+    drained,
+    keep_rows,
     line_times,
     rows_of,
 )
 from timepatch._tables.loads import Loads
 from timepatch._tables.memory import line_memory, rises_of
-from timepatch._tables.notes import concatenated, integers
+from timepatch._tables.notes import integers
 from timepatch._tables.packing import MISSING, as_flags, as_integers, as_seconds
 from timepatch._tables.processes import Process
 from timepatch._tables.run import Run
@@ -72,21 +74,15 @@ def lines_table(run: Run, timeline: Timeline, loads: Loads) -> pd.DataFrame:
             times["line"], times["beneath"] = line[times["line"]], line[times["beneath"]]
             times["state"] = state[times["state"]]
             parts[process is not run.main].append(times)
-    tables = []
-    for in_worker, chunks in parts.items():
-        if chunks:
-            times = concatenated(chunks)
-            own, made = (rows_of(times, (times["called"] == NONE) == wanted) for wanted in (1, 0))
-            library = _libraries(own, len(lines.known) + 1)
-            times = concatenated([with_estimates(own), made])
-            keys = ("step", "line", "site", "called")
-            times = added_up(rows_of(times, times["line"] != NO_LINE), keys)
-            times["library"] = library[times["line"]]
-            tables.append(times | {"in_worker": np.full(len(times["step"]), int(in_worker))})
+    tables = [
+        _added_by_line(chunks, in_worker, len(lines.known) + 1)
+        for in_worker, chunks in parts.items()
+        if chunks
+    ]
     if not tables:
         return schema.conform({}, schema.LINES)
-    times = concatenated(tables)
-    times = rows_of(times, np.argsort(times["step"], kind="stable"))
+    times = drained(tables)
+    keep_rows(times, np.argsort(times["step"], kind="stable"))
     sources, source = list(lines.known), times["line"] - 1
     is_own = times["called"] == NONE
     own_time = times["time"] * is_own
@@ -112,6 +108,19 @@ def lines_table(run: Run, timeline: Timeline, loads: Loads) -> pd.DataFrame:
         "memory_estimated": as_flags(memory["estimated"]),
     }
     return assembled(columns, schema.LINES, len(source))
+
+
+def _added_by_line(chunks: list[Columns], in_worker: bool, count: int) -> Columns:
+    """A row for each line in each step, and for each thing that it called. Empties `chunks`."""
+    times = drained(chunks)
+    made = rows_of(times, times["called"] != NONE)
+    keep_rows(times, times["called"] == NONE)
+    library = _libraries(times, count)
+    times = drained([with_estimates(times), made])
+    keep_rows(times, times["line"] != NO_LINE)
+    times = added_up(times, ("step", "line", "site", "called"))
+    in_workers = np.broadcast_to(int(in_worker), len(times["step"]))
+    return times | {"library": library[times["line"]], "in_worker": in_workers}
 
 
 def _texts(source: Integers, texts: list[str | None]) -> Any:

@@ -24,6 +24,7 @@ def sliced(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Concatenate column by column: `pd.concat` would expand unequal categories into strings."""
+    tables = [table for table in tables if len(table)] or tables[:1]
     if len(tables) == 1:
         return tables[0]
     columns: dict[str, Any] = {}

@@ -7,8 +7,7 @@ import pandas as pd
 
 from timepatch._recording.marks import NO_LINE, PLAIN, UNSEEN
 from timepatch._tables.arrays import NONE, Columns, Flags, Integers, groups, numbered, sums
-from timepatch._tables.line_times import rows_of
-from timepatch._tables.notes import concatenated
+from timepatch._tables.line_times import drained, keep_rows, rows_of
 
 # Unseen time beyond this many times the usual is a stall, which may have been in any line.
 _STALL = 4
@@ -17,21 +16,24 @@ _MOST_ESTIMATES, _SMALL_SHARE = 1_000_000, 0.05
 
 
 def with_estimates(times: Columns) -> Columns:
-    """First beneath each call into a library, and then inside each timed call as a whole."""
+    """First beneath each call into a library, and then inside each timed call as a whole.
+
+    `times` is used up.
+    """
     is_unseen = times["state"] == UNSEEN
     is_whole_call = is_unseen & (times["line"] == NO_LINE) & (times["site"] != NONE)
     whole_calls = rows_of(times, is_whole_call)
-    times = rows_of(times, ~is_whole_call)
+    keep_rows(times, ~is_whole_call)
     times = _shared_out(times, times["state"] == UNSEEN, numbered(times["site"], times["beneath"]))
     is_unseen = np.arange(len(times["step"]) + len(whole_calls["step"])) >= len(times["step"])
-    times = concatenated([times, whole_calls])
+    times = drained([times, whole_calls])
     return _shared_out(times, is_unseen, numbered(times["site"]))
 
 
-def _by_step(times: Columns) -> tuple[Integers, int]:
+def _by_step(steps: Integers, time: Integers) -> tuple[Integers, int]:
     """For each row, the time of all the rows of its step; and that of the usual step."""
-    step, _ = pd.factorize(times["step"])
-    spent = sums(step, times["time"], step.max() + 1)
+    step, _ = pd.factorize(steps)
+    spent = sums(step, time, step.max() + 1)
     return spent[step], int(np.sort(spent)[(len(spent) - 1) // 2])
 
 
@@ -45,7 +47,7 @@ def _shared_out(times: Columns, is_unseen: Flags, kind: Integers) -> Columns:
         if not len(unseen) or not whole or not times["beneath"][seen].any():
             continue
         which, lines = pd.factorize(times["line"][seen])
-        spent, usual = _by_step(rows_of(times, rows))
+        spent, usual = _by_step(times["step"][rows], times["time"][rows])
         # A stall that was followed has been charged to its line, and says nothing of other steps.
         is_typical = spent[~is_unseen[rows]] <= _STALL * usual
         shares = sums(which, times["time"][seen] * is_typical, len(lines))
@@ -59,4 +61,5 @@ def _shared_out(times: Columns, is_unseen: Flags, kind: Integers) -> Columns:
         estimate["total"] = estimate["time"] * (estimate["line"] != estimate["beneath"])
         estimate["runs"], estimate["state"] = 0 * estimate["runs"], 0 * estimate["state"] + PLAIN
         estimates.append(estimate)
-    return concatenated([times | {"time": left, "total": totals}, *estimates])
+    times |= {"time": left, "total": totals}
+    return drained([times, *estimates])
