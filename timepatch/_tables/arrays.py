@@ -220,3 +220,9 @@ def pick(values: Integers, position: Integers, missing: int = NONE) -> Integers:
     """`values[position]`, with `missing` where the position is NONE."""
     picked: Integers = np.append(values, missing)[position]
     return picked
+
+
+def pick_position(values: Integers, position: Integers) -> Narrow:
+    """As `pick`, in half the room, for values that are positions themselves."""
+    picked: Narrow = np.concatenate([values, [NONE]], dtype=np.int32)[position]
+    return picked

@@ -16,6 +16,7 @@ from timepatch._tables.arrays import (
     compact,
     inherited,
     pick,
+    pick_position,
     positions,
     sums,
 )
@@ -42,8 +43,8 @@ def _keep(calls: ProcessCalls, chosen: Flags, added: Columns) -> None:
     """Only these calls, and then those added. An orphan goes to its nearest remaining ancestor."""
     parent = np.concatenate([calls.parent, added.pop("parent", calls.parent[:0])])
     stays = np.append(chosen, np.ones(len(parent) - len(chosen), bool))
-    position = inherited(np.where(stays, np.cumsum(stays) - 1, NONE), parent, NONE)
-    calls.parent = pick(position, parent[stays]).astype(np.int32)
+    position = inherited(np.where(stays, np.cumsum(stays, dtype=np.int32) - 1, NONE), parent, NONE)
+    calls.parent = pick_position(position, parent[stays])
     del parent, position
     for name in [name for name in vars(calls) if name != "parent"]:
         column = getattr(calls, name)[chosen]
@@ -53,9 +54,9 @@ def _keep(calls: ProcessCalls, chosen: Flags, added: Columns) -> None:
 
 
 def _redirect_children(calls: ProcessCalls, parts: Integers, into: Integers) -> None:
-    target = np.arange(len(calls.start))
+    target: Narrow = np.arange(len(calls.start), dtype=np.int32)
     target[parts] = into
-    calls.parent = pick(target, calls.parent).astype(np.int32)
+    calls.parent = pick_position(target, calls.parent)
 
 
 def _join_edges(segments: Segments, calls: ProcessCalls) -> None:
@@ -162,7 +163,7 @@ def _known_nodes(segments: Segments, calls: ProcessCalls) -> tuple[Integers, Int
     layers, passes, nodes = (
         np.flatnonzero(segments.kind == kind) for kind in (raw.LAYER, raw.BACKWARD, raw.NODE)
     )
-    made_by = pick(layers, positions(calls.key[layers], calls.key[nodes]))
+    made_by = pick_position(layers, positions(calls.key[layers], calls.key[nodes]))
     ran_in = pick(passes, positions(calls.key[passes], segments.site[nodes]))
     known = (made_by != NONE) & (ran_in != NONE)
     return nodes[known], made_by[known], ran_in[known]
@@ -179,7 +180,7 @@ def _pairs(
     # The layer call that each one was made in. A recomputed one is made in a node of that call.
     stands_for = np.where(segments.kind == raw.LAYER, np.arange(count, dtype=np.int32), NONE)
     stands_for[nodes] = made_by
-    outer_layer = pick(inherited(stands_for, segments.parent, NONE), segments.parent)
+    outer_layer = pick_position(inherited(stands_for, segments.parent, NONE), segments.parent)
     del stands_for
 
     pairs = frontier = _distinct(ran_in * count + made_by)

@@ -11,7 +11,7 @@ import pandas as pd
 from timepatch._recording.rows import NO_KEY
 from timepatch._recording.stages import RECOMPUTED, STAGES
 from timepatch._tables import schema, slices
-from timepatch._tables.arrays import NONE, Flags, Integers, Narrow, inherited, pick
+from timepatch._tables.arrays import NONE, Flags, Integers, Narrow, inherited, pick, pick_position
 from timepatch._tables.labels import as_text
 from timepatch._tables.loads import Loads
 from timepatch._tables.packing import Packed, as_flags, as_integers, as_seconds
@@ -54,9 +54,9 @@ def shown_calls(timeline: Timeline, loads: Loads, process: Process) -> Flags:
 
 def _load_of_calls(loads: Loads, process: Process) -> Narrow:
     load: Narrow = np.maximum(
-        pick(loads.of_fetch[process], process.call_fetch),
-        pick(loads.of_request[process], process.call_request),
-    ).astype(np.int32)
+        pick_position(loads.of_fetch[process], process.call_fetch),
+        pick_position(loads.of_request[process], process.call_request),
+    )
     return load
 
 
@@ -94,7 +94,7 @@ class _Labeller:
         yield from self._what_for(process)  # first, since it takes the most room
         yield from self._what_ran(process, ids != NONE)
         yield "id", ids
-        yield "parent", pick(inherited(ids, calls.parent, NONE), calls.parent)
+        yield "parent", pick_position(inherited(ids, calls.parent, NONE), calls.parent)
         yield "start", calls.start - run.snapshot.start
         for name in ("duration", "self_time", "device_time", "thread"):
             yield name, getattr(calls, name)
@@ -112,14 +112,14 @@ class _Labeller:
         yield "consumed", pick(loads.consumed.astype(np.int64), load)
         if process is run.main:  # a call of the loop takes the first batch of its step
             step: Narrow = timeline.step_of(calls.start, calls.duration).astype(np.int32)
-            yield "step", np.where(load == NONE, step, pick(loads.step, load))
+            yield "step", np.where(load == NONE, step, pick_position(loads.step, load))
             first_loads = pick(loads.of_request[process], timeline.steps["first_request"])
-            np.copyto(load, pick(first_loads, step), where=load == NONE)
+            np.copyto(load, pick_position(first_loads, step), where=load == NONE)
             del step
         else:
             yield "step", pick(loads.step, load)
         yield "batch", pick(loads.batch, load)
-        source = pick(loads.source, load)
+        source = pick_position(loads.source, load)
         yield "epoch", pick(run.pass_epochs, source)
         if process.worker is not None:  # such as `worker_init_fn`'s work
             source = np.where(source == NONE, process.fetch_pass.max(initial=NONE), source)
@@ -132,8 +132,10 @@ class _Labeller:
         stage: Narrow = self._run.stages.astype(np.int8)[site]
         stage[calls.is_layer_backward] = STAGE["backward"]
         yield "stage", stage
-        index = np.where(is_shown & (stage == STAGE["dataset"]), calls.key, NO_KEY)
-        yield "sample_index", inherited(index, calls.parent, NO_KEY)
+        has_index = is_shown & (stage == STAGE["dataset"]) & (calls.key != NO_KEY)
+        giver: Narrow = np.where(has_index, np.arange(len(stage), dtype=np.int32), NONE)
+        giver = inherited(giver, calls.parent, NONE)
+        yield "sample_index", np.where(giver == NONE, NO_KEY, calls.key[giver])
 
 
 def _typed(name: str, values: Integers, texts: dict[str, list[str]]) -> Any:
