@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import timepatch
 from timepatch import TimepatchWarning, time_batch
 from timepatch._time_batch import state
-from timepatch._time_batch.search import ObjectWalk
+from timepatch._time_batch.walk import ObjectWalk
 from timepatch._tune.changes import OptimizerKernel
 
 BATCHES = [torch.ones(3, 2), torch.full((3, 2), 2.0)]

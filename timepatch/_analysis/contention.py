@@ -43,7 +43,7 @@ class Demand:
     has_pool: bool  # whether several threads compute at once in one process
 
 
-class Child(NamedTuple):
+class BusyChild(NamedTuple):
     """The busiest kind of process that the job started, other than a loader's workers."""
 
     name: str
@@ -57,7 +57,7 @@ class CoreDemand(NamedTuple):
     main: Demand
     workers: Demand = Demand(0.0, 0.0, np.nan, np.nan, has_pool=False)
     children: Demand = Demand(0.0, 0.0, np.nan, np.nan, has_pool=False)
-    child: Child | None = None
+    child: BusyChild | None = None
 
     @property
     def wanted(self) -> float:
@@ -105,7 +105,7 @@ def core_demand(loop: Loop) -> CoreDemand | None:
     return demand._replace(
         main=_counted(counts, "main"),
         children=_counted(counts, "children"),
-        child=Child(busiest.facts["child"], busiest.facts["count"], busiest.location),
+        child=BusyChild(busiest.facts["child"], busiest.facts["count"], busiest.location),
     )
 
 

@@ -16,7 +16,7 @@ _PERIODS = 1024
 _FEWEST_STEPS = 10  # in a column; in any single step some rank is late by chance
 
 
-class Excess(NamedTuple):
+class ExtraWork(NamedTuple):
     """Each rank's own work beyond the middle rank's, as a share of a step. NaN with no step."""
 
     ranks: Integers
@@ -63,7 +63,7 @@ class RankGrid:
         )
         sums += [np.bincount(periods, values, _PERIODS) for values in (None, time, own)]
 
-    def excess(self, most_columns: int, since: int = 0) -> Excess | None:
+    def excess(self, most_columns: int, since: int = 0) -> ExtraWork | None:
         """None unless several ranks have steps."""
         first, end = max(self._first, since) // self._period, -(-self._end // self._period)
         if len(self._sums) < 2 or first >= end:
@@ -80,7 +80,7 @@ class RankGrid:
         step_time = time.sum(axis=0) / steps.sum(axis=0).clip(min=1)
         edges = np.append(starts * self._period, self._end).clip(min=self._first)
         shares = (work - usual) / np.where(step_time > 0, step_time, np.nan)
-        return Excess(np.array(ranks), edges, shares)
+        return ExtraWork(np.array(ranks), edges, shares)
 
     def _join_pairs(self) -> None:
         self._period *= 2

@@ -13,7 +13,7 @@ from timepatch._capture.loader.hazard_signs import is_cursor
 from timepatch._capture.loader.reach import Reach, ReachedValue
 from timepatch._patching.lookup import is_a
 from timepatch._time_batch import watching
-from timepatch._time_batch.search import Found
+from timepatch._time_batch.walk import Found
 
 
 def watch_cursors(dataset: Any) -> Iterator[tuple[Found, Callable[[], bool]]]:

@@ -25,7 +25,7 @@ from timepatch._capture.loader.generators import GENERATORS, as_own_generator
 from timepatch._patching.lookup import is_a
 from timepatch._patching.patches import ABSENT
 from timepatch._time_batch import kinds, undo
-from timepatch._time_batch.search import Reached
+from timepatch._time_batch.walk import Reached
 
 _MUTABLE = (dict, list, set, collections.deque)
 _METHODS = (MethodType, BuiltinMethodType)

@@ -24,7 +24,7 @@ from timepatch._patching.lookup import is_a
 from timepatch._time_batch import kinds, state_internals, undo, watching
 from timepatch._time_batch.cursors import watch_cursors
 from timepatch._time_batch.first_use import FirstUse
-from timepatch._time_batch.search import Found, ObjectWalk, names_of_other_threads
+from timepatch._time_batch.walk import Found, ObjectWalk, names_of_other_threads
 
 NOT_RESTORED = "these were not restored:"  # how the warning begins
 

@@ -14,7 +14,7 @@ import torch
 from timepatch._patching.lookup import is_a
 from timepatch._patching.patches import ABSENT
 from timepatch._time_batch import kinds
-from timepatch._time_batch.search import Variable
+from timepatch._time_batch.walk import Binding
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
@@ -64,7 +64,7 @@ def refill_slot(holder: Any, slot: Any, value: Any) -> None:
         slot.__delete__(holder) if value is ABSENT else slot.__set__(holder, value)
 
 
-def value_of(variable: Variable) -> Any:
+def value_of(variable: Binding) -> Any:
     owner, name = variable
     if isinstance(owner, CellType):
         with contextlib.suppress(ValueError):  # it is not set yet
@@ -73,7 +73,7 @@ def value_of(variable: Variable) -> Any:
     return (owner if isinstance(owner, dict) else vars(owner)).get(name, ABSENT)
 
 
-def assign(variable: Variable, value: Any, stays: Callable[[Any, Any], bool] = _stays) -> None:
+def assign(variable: Binding, value: Any, stays: Callable[[Any, Any], bool] = _stays) -> None:
     owner, name = variable
     if stays(value_of(variable), value):
         return

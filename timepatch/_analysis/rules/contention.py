@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from timepatch._analysis.caveats import busy_share
-from timepatch._analysis.contention import Child, CoreDemand, Demand, core_demand
+from timepatch._analysis.contention import BusyChild, CoreDemand, Demand, core_demand
 from timepatch._analysis.findings import Finding
 from timepatch._analysis.hazards import after_repair, repair_for_workers
 from timepatch._analysis.loops import UNTIMED, Loop
@@ -126,7 +126,7 @@ def _most_crowded(demand: CoreDemand, cores: float) -> Demand | None:
     return sides[-1] if is_full and sides[-1].cpu_share < _OFTEN_OFF_A_CORE else None
 
 
-def _child_competes(child: Child) -> str:
+def _child_competes(child: BusyChild) -> str:
     started = f", started at {file_name(child.location)}," if child.location else ""
     if child.number == 1:
         return f"The job's own process `{child.name}`{started} competes with the loop"

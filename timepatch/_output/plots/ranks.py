@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from timepatch._output.plots.drawing import GREY, finish, say
 from timepatch._tables.arrays import Integers
-from timepatch._tables.rank_grid import SHADES, Excess, RankGrid, shades
+from timepatch._tables.rank_grid import SHADES, ExtraWork, RankGrid, shades
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 80  # a thinner row could be missed
 _MOST_NAMED = 4
@@ -61,7 +61,7 @@ def _cells(rows: Integers, shade: int, edges: Integers, tops: Integers) -> Path:
     return Path.make_compound_path_from_polys(np.reshape(corners, (-1, 4, 2)))
 
 
-def _name_slowest(axes: Axes, excess: Excess, per_row: int) -> None:
+def _name_slowest(axes: Axes, excess: ExtraWork, per_row: int) -> None:
     """Above where each is furthest behind, as far as there is room."""
     named: list[int] = []
     for row in excess.standing_out()[:_MOST_NAMED]:

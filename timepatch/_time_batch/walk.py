@@ -49,7 +49,7 @@ class Found(NamedTuple):
     of_training: bool = False  # a part of a model, optimizer, loader or the like
 
 
-class Variable(NamedTuple):
+class Binding(NamedTuple):
     """A global, a variable of a closure, or an attribute of a class or module."""
 
     owner: dict[str, Any] | CellType | type | ModuleType
@@ -59,7 +59,7 @@ class Variable(NamedTuple):
 class Reached(NamedTuple):
     restorable: list[Found]
     opaque: list[Found]  # these can only be watched
-    variables: list[Variable]
+    variables: list[Binding]
     datasets: list[Any]
 
 
@@ -98,7 +98,7 @@ class ObjectWalk:
         for owner in self._namespaces:
             held = vars(owner)
             assigned = (name for name in self.names.written & held.keys() if _is_value(held[name]))
-            found.variables.extend(Variable(owner, name) for name in assigned)
+            found.variables.extend(Binding(owner, name) for name in assigned)
         return found
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class ObjectWalk:
                 self._add(sys.modules.get(imported or ""), name)
         owners = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._found.variables.extend(
-            Variable(owners.get(name, function.__globals__), name)
+            Binding(owners.get(name, function.__globals__), name)
             for name in names.rebound - {*code.co_cellvars}
         )
 
