@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import sqlite3
 import zipfile
 
@@ -261,7 +262,7 @@ def test_a_shuffled_stream_gets_one_worker():
 )
 def test_a_stream_that_workers_would_damage(make, said):
     found = objection(Stream(make))
-    assert any(one in found for one in said.split("|"))
+    assert re.search(said, found)
 
 
 def test_a_stream_that_is_too_long_to_read_gets_one_worker_and_no_more():

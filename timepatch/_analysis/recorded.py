@@ -78,7 +78,7 @@ class RecordedLoop:
 
     @property
     def torch_threads(self) -> int:
-        return int((self.environment.get("threads") or {}).get("torch") or 1)
+        return torch_threads(self.environment)
 
     @property
     def accelerators(self) -> list[str]:
@@ -229,3 +229,7 @@ def _loop_keys(table: Table, loaders: list[str]) -> Integers:
     ranks = np.maximum(table.codes("rank"), 0)
     keys: Integers = ranks * (len(loaders) + 1) + shared[table.codes("loader")]
     return keys
+
+
+def torch_threads(environment: Mapping[str, Any]) -> int:
+    return int((environment.get("threads") or {}).get("torch") or 1)

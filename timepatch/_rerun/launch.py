@@ -17,6 +17,7 @@ from typing import Any
 
 import pandas as pd
 
+from timepatch._analysis.recorded import torch_threads
 from timepatch._analysis.slow_operators.calls import OperatorCalls
 from timepatch._analysis.slow_operators.measured import least_saving
 from timepatch._analysis.slow_operators.suspects import LEAST_TIME, Suspect, find_suspects
@@ -83,7 +84,7 @@ def _worth_a_rerun(
 
 def measure(suspects: list[Suspect], environment: Mapping[str, Any]) -> list[dict[str, Any]]:
     """A row for each suspect that could be run in time."""
-    threads = (environment.get("threads") or {}).get("torch") or 1
+    threads = torch_threads(environment)
     order = {
         "threads": threads,
         "backends": environment.get("backends") or {},

@@ -17,7 +17,6 @@ from timepatch._tables.arrays import NONE, Columns, Flags, Integers, inherited, 
 from timepatch._tables.flops import with_flops
 from timepatch._tables.intervals import containing, enclosing
 from timepatch._tables.labels import as_text
-from timepatch._tables.notes import concatenated
 from timepatch._tables.operator_events import operator_tables
 from timepatch._tables.packing import as_integers
 from timepatch._tables.processes import STAGE
@@ -122,16 +121,10 @@ def _timed_calls_at(
 
 def _timed_calls(trace: OperatorTrace, run: Run, timeline: Timeline) -> Columns:
     """Those of the loop's thread during the trace. Autograd's own numbers explain backward."""
-    found = [dict.fromkeys(("start", "end", "site", "stage"), np.empty(0, np.int64))]
-    for piece in run.main.pieces:
-        if piece.earliest <= trace.end and piece.latest >= trace.start:
-            calls = piece.calls()
-            end = calls.start + calls.duration
-            kept = (calls.thread == timeline.loop_thread) & ~calls.is_layer_backward
-            kept &= (calls.start <= trace.end) & (end >= trace.start)
-            site = run.site_of(run.main, calls.site[kept])
-            stage = np.where(calls.recomputing[kept], STAGE["backward"], run.stages[site])
-            found.append(
-                {"start": calls.start[kept], "end": end[kept], "site": site, "stage": stage}
-            )
-    return concatenated(found)
+    calls = run.main.calls
+    end = calls.start + calls.duration
+    kept = (calls.thread == timeline.loop_thread) & ~calls.is_layer_backward
+    kept &= (calls.start <= trace.end) & (end >= trace.start)
+    site = run.site_of(run.main, calls.site[kept])
+    stage = np.where(calls.recomputing[kept], STAGE["backward"], run.stages[site])
+    return {"start": calls.start[kept], "end": end[kept], "site": site, "stage": stage}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,6 @@ import pandas as pd
 from timepatch._recording.rows import Block, Fetch, Request, Site
 from timepatch._recording.stages import COMPUTE_STAGES, STAGES
 from timepatch._tables.arrays import (
-    FOREVER,
     NONE,
     Flags,
     Integers,
@@ -28,17 +26,9 @@ from timepatch._tables.calls import join
 from timepatch._tables.intervals import containing
 from timepatch._tables.notes import Notes, as_columns, cpu_columns
 from timepatch._tables.packing import MISSING
-from timepatch._tables.segments import ProcessCalls, Readings, Source, readings_of, unpack
+from timepatch._tables.segments import Readings, Source, readings_of, unpack
 
 STAGE = {name: code for code, name in enumerate(STAGES)}
-
-
-class Piece(NamedTuple):
-    """Some of a process's calls, and the period that they lie in."""
-
-    earliest: int
-    latest: int
-    calls: Callable[[], ProcessCalls]
 
 
 class Process:
@@ -76,11 +66,6 @@ class Process:
         self._during_fetch = self._fetch_at(self.calls.start, self.calls.thread, self._may_help())
         # For each call, the fetch that it was part of, or else the request. Either may be NONE.
         self.call_fetch, self.call_request = self._tie()
-
-    @property
-    def pieces(self) -> list[Piece]:
-        """One, which holds every call."""
-        return [Piece(0, FOREVER, lambda: self.calls)]
 
     def readings(self, name: str) -> Readings:
         sites = [site for site in self._sites_read if self.source.site(site).name == name]

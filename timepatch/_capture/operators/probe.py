@@ -207,7 +207,7 @@ class Operators(Observer):
             self._give_up("operators", "the loop runs in a thread that did not start the recorder")
             return
         left, self._traces_left = self._traces_left, 0  # unless it starts
-        self._lines.set_detail(False)
+        self._lines.pause()
         with uninterrupted(), self._meter.leaving_out():
             self._trace = Trace(
                 self._on_limit,
