@@ -502,13 +502,21 @@ def test_memory_is_read_ever_more_rarely_and_is_missing_in_between(with_ledger, 
     assert len(memory) < 150
 
 
-def test_a_dataset_that_we_have_looked_into_stays_as_quick_as_it_was():
-    """Python 3.11 and 3.12 are slow to read from a dict that shares its names with others."""
-    dataset = Samples()
-    with budgeted():
-        train(net(), DataLoader(dataset, 2))
+@pytest.mark.parametrize("is_named", [False, True])
+def test_what_we_have_looked_into_stays_as_quick_as_it_was(is_named):
+    """Python 3.11 and 3.12 are slow to read from a dict that shares its names with others.
+
+    A dict with names of any type, which shows them to the collector, is slow as a module's.
+    """
+    dataset, model = Samples(), net()
+    loader = DataLoader(dataset, 2)
+    with budgeted(*[model, loader] * is_named):
+        train(model, loader)
+    timepatch.time_batch(model, loader, step_fn=lambda x: model(torch.relu(x)).sum().backward())
     has_own_names = "length" in gc.get_referents(vars(dataset))
     assert has_own_names == (sys.version_info[:2] in {(3, 11), (3, 12)})
+    for names in (vars(torch), globals()):
+        assert not any(each is next(iter(names)) for each in gc.get_referents(names))
     assert [(type(name), name) for name in vars(dataset)] == [(str, "length"), (str, "transform")]
     assert vars(dataset) == vars(Samples())
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _SLOWS_OBJECTS = (3, 11) <= sys.version_info < (3, 13)
@@ -12,15 +14,23 @@ class _SameName(str):
     """Equal to a name, but of a type that CPython's shared tables of names can't hold."""
 
 
-def copy_of(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Call it on an instance's `__dict__` as soon as you have asked for that.
+def copy_of_dict(holder: Any, read: Callable[[Any], Any]) -> dict[str, Any]:
+    """`read(holder)` is to give its `__dict__`.
 
-    Python 3.11 and 3.12 make that dict only on demand, with names that it shares with the class's
-    other instances, and from then on take twice as long to read an attribute. Once the dict has
-    its own names, they are quick again. Looking up an entry in this way does that and no more.
+    Python 3.11 and 3.12 make a plain object's dict only when it is asked for, with names that it
+    shares with the class's other objects, and from then on take twice as long to read an attribute.
+    Once that dict has its own names, they are quick again. Any other dict would only get slower.
     """
-    copy = dict(attributes)
-    if _SLOWS_OBJECTS and type(attributes) is dict and type(next(iter(copy), None)) is str:
-        # With no Python code in between, no other thread can delete the entry before its lookup.
+    if not _SLOWS_OBJECTS or type.__getattribute__(type(holder), "__new__") is not object.__new__:
+        return dict(read(holder))
+    before = gc.get_referents(holder)
+    attributes = read(holder)
+    if _is_among(attributes, gc.get_referents(holder)) and not _is_among(attributes, before):
+        # Looking up its first entry in this way gives it its own names, and changes nothing else.
+        # With no Python code in between, no other thread can delete that entry first.
         next(map(attributes.setdefault, map(_SameName, attributes)), None)
-    return copy
+    return dict(attributes)
+
+
+def _is_among(value: Any, values: list[Any]) -> bool:
+    return any(each is value for each in values)

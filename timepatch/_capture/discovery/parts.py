@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from timepatch._patching import instance_dict
+from timepatch._patching.instance_dict import copy_of_dict
 
 Path = tuple[Any, ...]
 
@@ -24,7 +24,7 @@ def attributes(holder: Any) -> dict[str, Any]:
         state: Any = functools.partial.__reduce__(holder)[2]
         return dict(state[3] or {})
     with contextlib.suppress(AttributeError):
-        found |= instance_dict.copy_of(object.__getattribute__(holder, "__dict__"))
+        found |= copy_of_dict(holder, lambda one: object.__getattribute__(one, "__dict__"))
     for cls in type(holder).__mro__:
         for name in (vars(cls).get("__slots__") and vars(cls)) or ():
             member = vars(cls)[name]

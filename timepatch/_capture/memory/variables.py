@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from timepatch._capture.user_code import is_users_file
-from timepatch._patching import instance_dict
+from timepatch._patching.instance_dict import copy_of_dict
 from timepatch._patching.lookup import IMMUTABLE_TYPE, is_a, library_of
 
 _MOST_VARIABLES = 3000
@@ -115,7 +115,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
     getter = next((vars(kind)["__dict__"] for kind in kinds if "__dict__" in vars(kind)), None)
     if not is_plain or not isinstance(getter, (GetSetDescriptorType, MemberDescriptorType)):
         return {}
-    return instance_dict.copy_of(getter.__get__(value))
+    return copy_of_dict(value, getter.__get__)
 
 
 def _parts(value: Any) -> dict[str, Any]:
