@@ -81,6 +81,9 @@ def test_a_lost_or_retyped_column_is_damage(recording, reopened, monkeypatch, st
         ({"loaders": {"DataLoader": {"num_workers": 10**9}}}, "num_workers"),
         ({"loaders": {"DataLoader": 3}}, "loaders"),
         ({"not_measured": ["x"]}, "not_measured"),
+        ({"memory_limit": {"host": "all"}}, "host"),
+        ({"memory_held": {"cpu": {"parameters": -1}}}, "memory_held"),
+        ({"padding": {"train": {"Net": {"tokens": 0}}}}, "padding"),
     ],
     ids=str,
 )

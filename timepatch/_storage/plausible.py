@@ -27,17 +27,70 @@ class _Number(NamedTuple):
     whole: bool = True
 
 
-# In these shapes, `str` as a key stands for any name. Other keys may be absent or null. They hold
-# what reading itself uses, and the numbers by which the analysis sizes its work.
+# In these shapes, `str` as a key stands for any name. Other keys may be absent or null.
 _COUNT, _WORKERS = _Number(0, MAX_COUNT), _Number(0, MAX_WORKERS)
+_CORES = _Number(1e-3, 1_000_000, whole=False)
+_MEAN_COUNT = _Number(1, MAX_COUNT, whole=False)
 _ENVIRONMENT: dict[Any, Any] = {
     "rank": _Number(0, MAX_RANKS - 1),
     "world_size": _Number(0, MAX_RANKS),
-    "cores": {"usable": _Number(1e-3, 1_000_000, whole=False)},
+    "machine": str,
+    "versions": {},
+    "cores": {"usable": _CORES},
+    "threads": {"torch": _COUNT, "pools": {}, "variables": {}},
+    "devices": {},
     "overhead": _Number(0, MAX_SECONDS, whole=False),
     "not_measured": {str: str},
-    "monitor": dict.fromkeys(("memory", "steps"), _COUNT),
-    "loaders": {str: {"num_workers": _WORKERS, "prefetch_factor": _COUNT}},
+    "variable_names": {str: str},
+    "memory_limit": {"host": _COUNT, "host_source": str, "device": _COUNT},
+    "memory_held": {str: {str: _COUNT}},
+    "ended_by": dict.fromkeys(("name", "location"), str),
+    "read_ahead": {str: _COUNT},
+    "budget": dict.fromkeys(("share", "ledger"), _Number(0, MAX_COUNT, whole=False)),
+    "padding": {str: {str: {str: _MEAN_COUNT}}},
+    "generation": {
+        str: {
+            "location": str,
+            "is_trained_on": _Number(0, 1),
+            "totals": {str: _Number(0, MAX_COUNT, whole=False)},
+        }
+    },
+    "unused_graphs": {"location": str},
+    "matrix_product": {
+        "rate": _Number(1, 1e30, whole=False),
+        **dict.fromkeys(("device", "precision"), str),
+        "threads": _COUNT,
+    },
+    "wasted_gradients": {
+        str: {
+            **dict.fromkeys(("reason", "model", "forward", "backward"), str),
+            "parts": {str: _COUNT},
+            "layers": {str: _Number(0, 1, whole=False)},
+        }
+    },
+    "monitor": {
+        **dict.fromkeys(("state", "whereabouts"), str),
+        **dict.fromkeys(("memory", "steps", "missing_steps"), _COUNT),
+        **dict.fromkeys(("seconds", "silence"), _Number(0, MAX_SECONDS, whole=False)),
+        "stall": {
+            **dict.fromkeys(("host", "location", "code", "doing", "inside", "sample"), str),
+            "quiet": _Number(0, MAX_SECONDS, whole=False),
+            "collectives": {str: _COUNT},
+        },
+        "stepless_share": _Number(0, 1, whole=False),
+        **dict.fromkeys(("damaged", "other_runs"), list),
+    },
+    "loaders": {
+        str: {
+            "num_workers": _WORKERS,
+            "prefetch_factor": _COUNT,
+            "batch_size": _COUNT,
+            "batches_per_epoch": _Number(0, 2**64),  # an endless dataset may claim any length
+            "shards": _COUNT,
+            "in_memory": {str: _COUNT},
+            "hazards": {str: str},
+        }
+    },
 }
 
 _LENGTHS = ("duration", "self_time", "fetch_time", "wait_time", "iter_time", "shutdown_time")
@@ -79,7 +132,7 @@ def _check_shape(value: Any, shape: Any, name: str) -> None:
         kinds = (int,) if shape.whole else (int, float)
         fits = type(value) in kinds and shape.least <= value <= shape.most
     else:
-        fits = isinstance(value, str if shape is str else dict)
+        fits = isinstance(value, shape if shape in (str, list) else dict)
     if not fits:
         raise Refused(f"is damaged: its {name} is {value!a:.40}, which no real run has")
     for key, inner in shape.items() if isinstance(shape, dict) else ():
