@@ -99,9 +99,10 @@ def test_a_stall_that_compiled_again_is_left_to_the_finding_on_that():
     assert "long_stall" not in {one.code for one in found}
 
 
-@pytest.mark.parametrize("computes", [False, True])
-def test_a_timeout_is_advised_only_for_a_stall_that_waits(computes):
+@pytest.mark.parametrize("on_core", [0.0, 1.0, float("nan")])
+def test_a_timeout_is_advised_unless_the_stall_was_seen_to_compute(on_core):
     look = {"kind": STALL, "step": 41, "duration": 7.0, "location": "/a/train.py:9", "detail": {}}
     recording = made_up.with_events(stalled_in("upload", "call"), look)
-    steps = recording.steps.assign(cpu_time=recording.steps["duration"] * computes)
-    assert ("timeout" in findings(replace(recording, steps=steps))[0].message) != computes
+    steps = recording.steps.assign(cpu_time=recording.steps["duration"])
+    steps.loc[steps["step"] == 41, "cpu_time"] *= on_core
+    assert ("timeout" in findings(replace(recording, steps=steps))[0].message) == (on_core != 1)

@@ -112,7 +112,9 @@ def _remedy(loop: Loop, stalled: Flags, place: Sighting | None, excess: Excess |
     if (loop.environment.get("world_size") or 1) > 1 and in_exchange:
         return "Ranks wait for each other there: look for one that stalled or failed then."
     if place and place.location:
-        if total(loop.steps["cpu_time"][stalled]) > MOSTLY * total(loop.durations[stalled]):
+        # `loop.steps` would have an estimate where the CPU time was not read.
+        read = loop.all_steps.take(np.isin(loop.all_steps["step"], loop.steps["step"][stalled]))
+        if total(read["cpu_time"]) > MOSTLY * total(read["duration"]):
             return "That call computes: do its work before the loop or beside it."
         return "Give that call a timeout, or do its work before the loop or beside it."
     return "Look at what happened then, in the job or on its machine."
