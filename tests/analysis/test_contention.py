@@ -102,6 +102,14 @@ def test_a_child_that_competes_with_torchs_threads_is_named_in_place_of_the_mode
     assert (found.action, found.evidence["share_of_others"]) == ({"num_threads": 1}, 0)
 
 
+def test_idle_workers_take_no_thread_from_the_advice_on_a_child():
+    wanted = {"main_wanted": 8, "children_wanted": 3, "workers_wanted": 0.2}
+    used = {"main_used": 5.6, "children_used": 2.1, "workers_used": 0.2}
+    recording = job(workers=8, environment={"cores": {"usable": 8}, "threads": {"torch": 8}})
+    found = findings(with_event(recording, CORE_USE, {"child": "sim", "count": 3} | wanted | used))
+    assert found["oversubscribed"].action == {"num_threads": 5}
+
+
 def test_the_jobs_own_contention_is_told_from_other_programs():
     assert "oversubscribed" not in beside_child(threads=1)
     assert "oversubscribed" not in beside_child(threads=1, gets=0.2)

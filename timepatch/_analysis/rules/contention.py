@@ -68,7 +68,8 @@ def oversubscribed(context: Context) -> Explanation | None:
     path, loop, cores = context.path, context.loop, context.loop.cores
     if not cores or (demand := core_demand(loop)) is None:
         return None
-    if path.gil_wait and not demand.child:  # CPU times take threads in turn for threads at once
+    # CPU times can't tell threads that take turns at the GIL from threads that run at once.
+    if path.gil_wait and not demand.child:
         return None
     child = demand.child if demand.children.used >= _CHILDREN_MATTER * demand.used else None
     # As in a container that is shown its host's cores. They sleep between operators, so far fewer
@@ -153,7 +154,8 @@ def _advice(
         fixes.append(
             "limiting each worker's thread pools (OMP_NUM_THREADS=1, cv2.setNumThreads(0))"
         )
-    spare = max(math.floor(cores - loop.workers - round(demand.children.wanted)), 1)
+    for_workers = demand.workers.wanted if hasattr(seen, "child") else loop.workers
+    spare = max(math.floor(cores - round(for_workers + demand.children.wanted)), 1)
     if demand.main.has_pool and loop.torch_threads > spare:
         action["num_threads"] = spare
         fixes.append(f"torch.set_num_threads({spare}), since each operator waits for its slowest")
