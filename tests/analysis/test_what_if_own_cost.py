@@ -2,11 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from made_up import MS, job
 
 from timepatch import Timings
 from timepatch._analysis.loops import find_loops
+
+BUSY = {"steps": 32, "read": 10 * MS, "transforms": {}, "on_core": 1.0}
+
+
+def predicted(recording, **change):
+    return Timings(recording).what_if(**change).step_time
 
 
 def with_columns(recording, table, **columns):
@@ -17,6 +24,18 @@ def test_the_range_allows_that_timing_cost_twice_what_it_counted():
     free, costly = (Timings(job(overhead=ours)).what_if() for ours in (0.0, 0.5 * MS))
     assert costly.step_time == pytest.approx(free.step_time, rel=0.01)
     assert costly.low < 0.8 * free.low
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_first_batches_that_tracing_slowed_severalfold_are_left_out(workers):
+    def read(index):  # two batches of four samples, for each of four workers
+        return 80 * MS if index < 32 else 10 * MS
+
+    traced = job(workers=4, **BUSY | {"read": read})
+    counted = np.where(traced.batches["batch"] < 8, 200 * MS, 0.0)  # of a true 280
+    traced = with_columns(traced, "batches", overhead=counted)
+    expected = predicted(job(workers=4, **BUSY), num_workers=workers)
+    assert predicted(traced, num_workers=workers) == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -12,6 +12,11 @@ from timepatch._analysis.loops import Loop
 from timepatch._analysis.predict.replay import CoreUse, Workload
 from timepatch._tables.arrays import Flags, Floats, mean, ratio, total
 
+# Following a hot loop can make a worker's first batches several times slower, which no estimate
+# corrects well enough. Our cost in such a batch is beyond both of these.
+_OF_THE_FETCH, _TIMES_THE_USUAL = 0.5, 4
+_LEAST_UNDISTURBED = 0.25  # of the steady batches; fewer are no fair sample
+
 # A loop recorded without workers has moved no batches, so typical costs stand in for that.
 _TRANSFER_PER_BATCH, _TRANSFER_PER_TENSOR = 0.2e-3, 0.3e-3
 _SENDING_PER_BYTE = 0.5e-9  # a worker's copy of a batch into new shared memory
@@ -53,8 +58,9 @@ class Costs:
         self._used = used[np.argsort(loop.batches["wait_start"][used], kind="stable")]
         steps = loop.step_of_batch[self._used] if self.has_batches else np.arange(len(loop.steps))
         self._step, self._sharing = steps, np.bincount(steps)[steps]
-        self.steady = loop.steady[steps]
-        self.per_step = np.count_nonzero(self.steady) / loop.steady_steps  # batches
+        on_a_core = self.column("fetch_time") - np.nan_to_num(self.column("runqueue_time"))
+        self.steady = _undisturbed(loop.steady[steps], self.column("overhead"), on_a_core)
+        self.per_step = np.count_nonzero(loop.steady[steps]) / loop.steady_steps  # batches
         # What a wait held beside loading and moving the batch. No worker would take that over.
         self._serial = self._of_used(loop.waits.in_main + loop.waits.unexplained)
         self.fetch_times = self.column("fetch_time")
@@ -262,3 +268,11 @@ class Costs:
         held = loop.waits.held[loop.steady_batches]
         transfer = mean(loop.waits.transfer[loop.steady_batches])
         return transfer, mean(held[held > 0]) if held.any() else 0.0
+
+
+def _undisturbed(steady: Flags, ours: Floats, fetches: Floats) -> Flags:
+    """The steady batches after the last that our timers slowed severalfold, if enough are left."""
+    least = np.fmax(_OF_THE_FETCH * fetches, _TIMES_THE_USUAL * np.fmin.reduce(ours))
+    left = steady & (np.arange(len(ours)) > np.flatnonzero(ours > least).max(initial=-1))
+    is_enough = np.count_nonzero(left) >= _LEAST_UNDISTURBED * np.count_nonzero(steady)
+    return left if is_enough else steady
