@@ -223,10 +223,12 @@ def test_a_long_step_is_no_stall_where_steps_are_long(tmp_path, monkeypatch):
     monkeypatch.setattr(pulse, "_SHORTEST_STALL", 0.05)
     monkeypatch.setattr(watch, "_SHORTEST_STALL", 0.04)
     with timepatch.monitor(tmp_path, every=0.02):
-        while not any(map(is_paced, beats)):
+        for _ in range(100):
             time.sleep(0.3)
             timepatch.step()
-    assert not any(beat.loop for beat in filter(is_paced, beats))
+            if any(map(is_paced, beats)):
+                break
+    assert {beat.loop for beat in filter(is_paced, beats)} == {None}
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,13 @@ import pandas as pd
 
 from timepatch._analysis.detail import Estimate, recorded_in_detail, steps_estimate
 from timepatch._analysis.loops import UNTIMED, Loop, find_loops
-from timepatch._analysis.thresholds import MOSTLY, fitting
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._tables.arrays import (
     NONE,
     Floats,
     Integers,
     Table,
+    fitting,
     groups,
     known,
     mean,

@@ -21,10 +21,10 @@ from timepatch._analysis.epochs import Epochs
 from timepatch._analysis.exchanges import exchange_costs
 from timepatch._analysis.loading import STARVED, Loading
 from timepatch._analysis.loops import UNTIMED, Loop
-from timepatch._analysis.thresholds import MOSTLY, fitting
+from timepatch._analysis.thresholds import MOSTLY
 from timepatch._analysis.units import count
 from timepatch._analysis.waits import CAUSES
-from timepatch._tables.arrays import Flags, Floats, ratio, total
+from timepatch._tables.arrays import Flags, Floats, fitting, ratio, total
 
 UNTIMED_ON_DEVICE = "(not timed, on the device)"
 IDLE = {

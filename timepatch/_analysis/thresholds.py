@@ -4,8 +4,3 @@ MOSTLY = 0.5  # a share that outweighs all the rest together
 NO_TIME = 1e-9  # seconds; finer than the clock, so only what sums of floats leave over
 # New objects between collections. Python's own 700 or 2,000 are fewer than one batch may make.
 GC_THRESHOLD = 100_000
-
-
-def fitting(time: float, room: float) -> float:
-    """The factor, at most 1, by which a time fits into this room."""
-    return max(room, 0.0) / time if time > max(room, 0.0) else 1.0

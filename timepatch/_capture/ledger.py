@@ -114,7 +114,8 @@ class Ledger(Probe):
                     self._routine_pass = current
                 return batch
             session, steps, watch = self.session, self._steps, current.loader.watch
-            if (watch is not None and watch.until_look <= 0) or not self.end_step():
+            is_look_due = watch is not None and watch.until_look <= 0
+            if is_look_due or session.thread.loading or not self.end_step():
                 return usual(iterator)
             if watch is not None:
                 watch.until_look -= 1
@@ -146,8 +147,7 @@ class Ledger(Probe):
         """Whether the loop itself loads these batches, each as it needs it, and none is padded."""
         if current.workers or current.plan is None or current.plan.is_ahead:
             return False
-        is_unpadded = current.loader.site in self.session.probe(Padding).unpadded
-        return is_unpadded and not self.session.thread.loading
+        return current.loader.site in self.session.probe(Padding).unpadded
 
     def call(
         self, running: CallState, layer: Layer, module: Any, function: Function, *inputs: Any

@@ -226,3 +226,13 @@ def pick_position(values: Integers, position: Integers) -> Narrow:
     """As `pick`, in half the room, for values that are positions themselves."""
     picked: Narrow = np.concatenate([values, [NONE]], dtype=np.int32)[position]
     return picked
+
+
+def drained(chunks: list[Columns]) -> Columns:
+    """The chunks joined. Each column is taken out of them, so that none is held twice."""
+    return {name: np.concatenate([each.pop(name) for each in chunks]) for name in list(chunks[0])}
+
+
+def fitting(time: float, room: float) -> float:
+    """The factor, at most 1, by which a time fits into this room."""
+    return max(room, 0.0) / time if time > max(room, 0.0) else 1.0

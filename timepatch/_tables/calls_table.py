@@ -29,7 +29,7 @@ def calls_table(run: Run, timeline: Timeline, loads: Loads) -> slices.CallSlices
     if run.snapshot.environment["truncated"]:  # a block of layers has a row, but took no event
         count = min(count, run.snapshot.limit)
     packed = {}
-    for _ in schema.CALLS:
+    for _ in schema.CALLS:  # every process yields each of these columns, in the same order
         for own_ids, own_columns in zip(ids.values(), columns, strict=True):
             name, column[own_ids] = next(own_columns)
         packed[name] = Packed(column[:count])

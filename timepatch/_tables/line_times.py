@@ -15,6 +15,7 @@ from timepatch._tables.arrays import (
     Columns,
     Flags,
     Integers,
+    drained,
     groups,
     numbered,
     pick,
@@ -22,7 +23,6 @@ from timepatch._tables.arrays import (
     sums,
 )
 from timepatch._tables.intervals import containing
-from timepatch._tables.notes import concatenated
 from timepatch._tables.segments import Segments
 
 MARK_TYPE = np.dtype(
@@ -122,7 +122,7 @@ def line_times(
         *_divided_as_followed(table, start, mark["since"], skimmed),
         _calls_made(marks, calls, steps, (first, last)),
     ]
-    return added_up(concatenated(parts), KEYS)
+    return added_up(drained(parts), KEYS)
 
 
 def _site_around(calls: ThreadCalls, call: Integers, steps: StepTimes, step: Integers) -> Integers:
@@ -232,11 +232,6 @@ def keep_rows(table: Columns, rows: Integers | Flags) -> None:
     """In place and a column at a time, so that a long run's table is never held twice."""
     for name, column in table.items():
         table[name] = column[rows]
-
-
-def drained(chunks: list[Columns]) -> Columns:
-    """The chunks joined. Each column is taken out of them, so that none is held twice."""
-    return {name: np.concatenate([each.pop(name) for each in chunks]) for name in list(chunks[0])}
 
 
 def added_up(table: Columns, keys: tuple[str, ...]) -> Columns:

@@ -12,7 +12,7 @@ import pandas as pd
 from timepatch._recording.marks import IN_LIBRARY, NO_LINE, OUTSIDE, UNSEEN, WATCHED, SourceLine
 from timepatch._recording.stages import LAYER_STAGES, LOADING
 from timepatch._tables import schema
-from timepatch._tables.arrays import FOREVER, NONE, Columns, Flags, Integers, pick, sums
+from timepatch._tables.arrays import FOREVER, NONE, Columns, Flags, Integers, drained, pick, sums
 from timepatch._tables.column_types import assembled
 from timepatch._tables.labels import as_text
 from timepatch._tables.line_times import (
@@ -21,7 +21,6 @@ from timepatch._tables.line_times import (
     StepTimes,
     ThreadCalls,
     added_up,
-    drained,
     keep_rows,
     line_times,
     rows_of,

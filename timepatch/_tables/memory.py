@@ -7,10 +7,10 @@ from collections import defaultdict
 import numpy as np
 
 from timepatch._recording.memory import ESTIMATED, ON_DEVICE, POLLED, WorkerReading
-from timepatch._tables.arrays import NONE, Columns, Integers, numbered, pick, positions
+from timepatch._tables.arrays import NONE, Columns, Integers, drained, numbered, pick, positions
 from timepatch._tables.events import steps_at
 from timepatch._tables.loads import Loads
-from timepatch._tables.notes import concatenated, integers
+from timepatch._tables.notes import integers
 from timepatch._tables.packing import MISSING
 from timepatch._tables.processes import Process
 from timepatch._tables.run import Run
@@ -46,7 +46,7 @@ def rises_of(
 
 def line_memory(lines: Columns, chunks: list[Columns]) -> Columns:
     """For each row of lines, the reading with the largest rise in its step, or MISSING."""
-    rises = concatenated(chunks)
+    rises = drained(chunks)
     order = np.argsort(-rises["rise"], kind="stable")
     keys = numbered(*(np.append(lines[k], rises[k][order]) for k in ("step", "line", "in_worker")))
     count = len(lines["step"])

@@ -79,12 +79,6 @@ def cpu_columns(usages: Sequence[Usage | None]) -> Columns:
     return as_columns(CPU_COLUMNS, [usage or (None, None, None) for usage in usages])
 
 
-def concatenated(chunks: Sequence[Columns]) -> Columns:
-    if len(chunks) == 1:
-        return chunks[0]
-    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-
-
 def integers(values: Sequence[int | None]) -> Integers:
     """None becomes MISSING."""
     try:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from timepatch._recording.marks import NO_LINE, PLAIN, UNSEEN
-from timepatch._tables.arrays import NONE, Columns, Flags, Integers, groups, numbered, sums
-from timepatch._tables.line_times import drained, keep_rows, rows_of
+from timepatch._tables.arrays import NONE, Columns, Flags, Integers, drained, groups, numbered, sums
+from timepatch._tables.line_times import keep_rows, rows_of
 
 # Unseen time beyond this many times the usual is a stall, which may have been in any line.
 _STALL = 4
