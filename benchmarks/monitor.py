@@ -148,13 +148,13 @@ def loading_steps(model, loader, *, is_remade=False):
 def cost():
     """A monitored step against an untimed one"""
     model, layers = toy_job()[1][0], {f"Sequential.{number}" for number in range(60)}
-    loader = DataLoader(torch.randn(32 * 2000, 64), 32)
+    loader = DataLoader(torch.randn(64).expand(10**9, 64), 32)
     toy = functools.partial(loading_steps, model, loader)
     cost_of("both untimed (the noise)", toy, (), None, None)
     cost_of("toy MLP", toy, (), layers, 1.02)
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     remade = functools.partial(
-        loading_steps, model, DataLoader(torch.randn(10**5, 2)), is_remade=True
+        loading_steps, model, DataLoader(torch.randn(2).expand(10**9, 2)), is_remade=True
     )
     cost_of("a new model at each step", remade, (), {"Sequential.0"}, 1.05)
     for label, workers in (("cheap samples", 0), ("the same in a worker", 1)):
