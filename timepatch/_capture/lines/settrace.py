@@ -19,6 +19,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from statistics import median_high
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -58,7 +59,8 @@ class SettraceTracer(Tracer):
         self._resumer = _resumer_class(self._resumptions)
         self._stalls: collections.deque[int] = collections.deque(maxlen=3)  # their steps
         self._due: set[int] = set()
-        self._usual_step = 0
+        self._lengths: collections.deque[int] = collections.deque(maxlen=5)  # of the latest steps
+        self._cost_in_step = 0
         self._visits: dict[Function, int] = {}
         self._is_deep = False
         self._passed_over: dict[int, int] = {}  # by the calling frame
@@ -72,6 +74,7 @@ class SettraceTracer(Tracer):
 
     def end_step(self, frames: list[FrameType]) -> int:
         cost, now = super().end_step(frames), self._now()
+        self._cost_in_step += cost
         self._allowance += _DEEP_SHARE * (now - self._step_start) - cost * self._is_deep
         self._allowance, self._step_start = min(self._allowance, _MOST_SAVED_UP), now
         return cost
@@ -221,15 +224,17 @@ class SettraceTracer(Tracer):
 
     def _is_stall_due(self) -> bool:
         """Whether stalls have come at a steady beat that falls on this step."""
-        usual, self._usual_step = self._usual_step, min(self.last_step, 2 * self._usual_step + 1)
+        # With our own cost in it, each deep step could pass for a stall and bring on the next.
+        last, self._cost_in_step = max(self.last_step - self._cost_in_step, 0), 0
         if self.steps <= _FIRST_DEEP_STEPS + 1:
-            self._usual_step = self.last_step
-        elif self.last_step > _STALL * usual + _SHORTEST_STALL:
+            self._lengths.clear()
+        elif last > _STALL * median_high(self._lengths) + _SHORTEST_STALL:
             self._stalls.append(self.steps - 1)
             # After one stall, the beat is taken to have begun with the first step.
             beats = {self._stalls[-1] - earlier for earlier in (0, 1, *self._stalls)} - {0}
             due = {self._stalls[-1] + beat for beat in beats}
             self._due = {step for step in self._due if step >= self.steps} | due
+        self._lengths.append(last)
         return self.steps in self._due
 
     def _sit_through(self, frame: FrameType) -> None:
