@@ -28,6 +28,8 @@ from timepatch._tables.arrays import (
 from timepatch._tables.schema import LINES, PUBLIC_LINES, Recording, conform
 
 _IDENTITY = ("file", "line", "function", "inside", "in_worker")
+# Of a line's time, when our cost is taken out of it: that cost is known only to about this much.
+_LEAST_LEFT = 0.2
 _MOSTLY_CALLS = 1.5  # a line with this many times its own time in all is mainly there for its calls
 
 
@@ -197,7 +199,8 @@ class _Lines:
             # What they have beyond the untimed time is our cost round the calls that they make.
             seen = loop.per_step(estimate.values(lengths * self._detailed))
             calling = lines["total_time"] > _MOSTLY_CALLS * lines["self_time"]
-            times[calling] *= fitting(total(times[calling]), seen - total(times[~calling]))
+            left = fitting(total(times[calling]), seen - total(times[~calling]))
+            times[calling] *= max(left, _LEAST_LEFT)
         if not self._detailed.all():  # all steps measure the whole, and only a few its lines
             times *= fitting(total(times), total(lengths * of_steps))
         return times
