@@ -218,7 +218,7 @@ def inherited(values: Integers, parent: Integers, missing: int) -> Integers:
 
 def pick(values: Integers, position: Integers, missing: int = NONE) -> Integers:
     """`values[position]`, with `missing` where the position is NONE."""
-    picked: Integers = np.append(values, missing)[position]
+    picked: Integers = np.append(values, np.int64(missing))[position]
     return picked
 
 
